@@ -1,0 +1,1 @@
+"""Backends compile, cache and launch kernels. They know no operator."""

@@ -1,0 +1,1 @@
+"""Runs GPU kernel source on the host, through the host C++ compiler."""

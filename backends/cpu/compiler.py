@@ -1,0 +1,99 @@
+"""Builds kernel source into a shared library with the host's C++ compiler."""
+
+from __future__ import annotations
+
+import functools
+import os
+import platform
+import re
+import shlex
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from .. import store
+from ..compiler import Compiled, Compiler, KernelResources
+from ..errors import CompileError, UnavailableError
+from ..target import Target
+
+_RUNTIME = {name: Path(__file__).with_name(name).read_text() for name in ("runtime.h", "fibers.h")}
+_DYNAMIC_SHARED = re.compile(
+    r"extern\s+__shared__\s+(?:__align__\(\d+\)\s+)?([\w:<>, ]+?)\s+(\w+)\[\];"
+)
+_REMEDY = "install g++ or clang++, or set CXX"
+
+
+def _find_command() -> tuple[str, ...]:
+    chosen = shlex.split(os.environ.get("CXX", ""))
+    for command in [chosen] if chosen else [["g++"], ["clang++"], ["c++"]]:
+        if path := shutil.which(command[0]):
+            return path, *command[1:]
+    raise UnavailableError(
+        f"the cpu backend found no {' '.join(chosen) or 'C++ compiler'}", _REMEDY
+    )
+
+
+@functools.cache
+def _version(command: tuple[str, ...]) -> str:
+    done = subprocess.run([*command, "--version"], capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise UnavailableError(f"{command[0]} does not run: {done.stderr.strip()}", _REMEDY)
+    return done.stdout.partition("\n")[0]
+
+
+def _has_fma() -> bool:
+    try:
+        with open("/proc/cpuinfo") as lines:
+            return "fma" in next((line for line in lines if line.startswith("flags")), "").split()
+    except OSError:
+        return False
+
+
+def _use_dynamic_shared(text: str) -> str:
+    """C++ has no `extern __shared__ T name[];`, so it becomes a pointer to the block's memory."""
+    pointer = r"thread_local auto* const \2 = reinterpret_cast<\1*>(opkit_cpu::shared);"
+    return _DYNAMIC_SHARED.sub(pointer, text)
+
+
+class HostCompiler(Compiler):
+    def __init__(self, target: Target) -> None:
+        super().__init__(target)
+        self._command = _find_command()
+        self._version = _version(self._command)
+        self._options = [
+            *("-std=c++17", "-O2", "-shared", "-fPIC", "-w", "-fno-exceptions"),
+            *("-fno-strict-aliasing", "-fno-math-errno", "-fvisibility=hidden"),
+            *(["-mfma"] if _has_fma() else []),
+            *(["-Wl,--no-undefined"] if platform.system() == "Linux" else []),
+            "-DOPKIT_CPU",
+            f"-DOPKIT_WAVE_SIZE={target.wave_size}",
+        ]
+
+    @functools.cached_property
+    def identity(self) -> str:
+        flags = " ".join([*self._command[1:], *self._options])
+        return f"{self._version} {platform.machine()} {flags} {store.digest(_RUNTIME)}"
+
+    def build(self, source: str, headers: Mapping[str, str], kernels: Sequence[str]) -> Compiled:
+        exports = "".join(f"\nOPKIT_EXPORT({name})" for name in kernels)
+        files = {**_RUNTIME, **headers, "kernel.cpp": source + exports + "\n"}
+        with tempfile.TemporaryDirectory(prefix="opkit-") as folder:
+            for name, text in files.items():
+                path = Path(folder, name)
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.write_text(_use_dynamic_shared(text), "utf-8")
+            command = [*self._command, *self._options, "-I.", "-include", "runtime.h"]
+            done = subprocess.run(
+                [*command, "kernel.cpp", "-o", "kernel.so"],
+                cwd=folder,
+                capture_output=True,
+                text=True,
+                errors="replace",
+                check=False,
+            )
+            if done.returncode:
+                raise CompileError(f"{', '.join(kernels)} did not compile for cpu", done.stderr)
+            binary = Path(folder, "kernel.so").read_bytes()
+        return Compiled(binary, dict.fromkeys(kernels, KernelResources()))

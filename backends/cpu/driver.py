@@ -1,0 +1,187 @@
+"""The cpu backend. A launch runs at once, with its blocks spread over host threads."""
+
+from __future__ import annotations
+
+import _ctypes
+import ctypes
+import dataclasses
+import functools
+import itertools
+import math
+import mmap
+import os
+import platform
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from ..base import Backend, Kernel
+from ..compiler import Compiled, Compiler
+from ..errors import ArgumentError, DeviceError, OutOfMemoryError
+from ..launch import Launch
+from ..spec import HostArray
+from ..target import TARGETS, Target
+from .compiler import HostCompiler
+
+# The odd part keeps the fibers' stacks from all falling into the same cache sets.
+_STACK_BYTES = (256 << 10) + 1088
+_SHARED_BYTES = 256 << 10
+_CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+_per_thread = threading.local()
+_library_numbers = itertools.count()
+
+
+class _Launch(ctypes.Structure):
+    """`Launch` of fibers.h."""
+
+    _fields_ = (
+        ("arguments", ctypes.c_void_p),
+        ("sizes", ctypes.c_uint * 6),
+        ("shared_bytes", ctypes.c_ulong),
+        ("next_block", ctypes.c_void_p),
+        ("shared", ctypes.c_void_p),
+        ("stacks", ctypes.c_void_p),
+        ("stack_bytes", ctypes.c_ulong),
+    )
+
+
+@functools.cache
+def _workers(process: int) -> ThreadPoolExecutor:
+    """One pool for each process id, since threads do not survive a fork."""
+    return ThreadPoolExecutor(_CORES, thread_name_prefix="opkit")
+
+
+def _thread_memory() -> int:
+    """The address of this host thread's shared memory, which its fibers' stacks follow."""
+    if not hasattr(_per_thread, "memory"):
+        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+        _per_thread.memory = mmap.mmap(-1, _SHARED_BYTES + 1024 * _STACK_BYTES, flags)
+    return ctypes.addressof(ctypes.c_char.from_buffer(_per_thread.memory))
+
+
+class _CpuKernel(Kernel):
+    def __init__(self, library: ctypes.CDLL, name: str) -> None:
+        self._run = library[f"opkit_run_{name}"]
+        self._run.restype = ctypes.c_long
+        sizes = library[f"opkit_sizes_{name}"]
+        sizes.restype = ctypes.POINTER(ctypes.c_ulong)
+        self.parameter_sizes = list(itertools.takewhile(bool, sizes()))
+
+    def launcher(self, launch: Launch, arguments: int) -> Callable[[int], None]:
+        sizes = (*launch.grid, *launch.block)
+        blocks = math.prod(launch.grid)
+
+        def work(next_block: ctypes.c_ulong) -> int:
+            memory = _thread_memory()
+            places = ctypes.addressof(next_block), memory, memory + _SHARED_BYTES
+            state = _Launch(arguments, sizes, launch.shared_bytes, *places, _STACK_BYTES)
+            return int(self._run(ctypes.byref(state)))
+
+        def run(stream: int) -> None:
+            next_block = ctypes.c_ulong(0)
+            pool = _workers(os.getpid())
+            helpers = [pool.submit(work, next_block) for _ in range(min(_CORES, blocks) - 1)]
+            try:
+                stuck = work(next_block)
+            finally:
+                # Even after an interrupt: the helpers are still writing to the operands.
+                others = [helper.result() for helper in helpers if not helper.cancel()]
+            if (block := max([stuck, *others])) >= 0:
+                raise DeviceError(
+                    f"kernel {launch.kernel} is stuck in block {block}: "
+                    "its threads wait at different barriers or shuffles"
+                )
+
+        return run
+
+
+class CpuBackend(Backend):
+    """With `emulate`, kernels see that architecture's wave size and limits."""
+
+    name = "cpu"
+    dlpack_device_type = 1
+    options = frozenset({"emulate"})
+
+    def __init__(self, device: int = 0, emulate: str | None = None) -> None:
+        if device:
+            raise ArgumentError(f"the cpu backend has only device 0, got {device}")
+        target = TARGETS["cpu"]
+        if emulate is not None:
+            models = {model.arch: model for model in TARGETS.values()}
+            if emulate not in models:
+                raise ArgumentError(
+                    f"emulate: expected one of {', '.join(models)}, got {emulate!r}"
+                )
+            features = models[emulate].features & target.features
+            target = dataclasses.replace(models[emulate], backend="cpu", features=features)
+        super().__init__(target, device, f"{platform.machine()} host, {_CORES} cores")
+        self._libraries: dict[int, ctypes.CDLL] = {}
+        self._blocks: dict[int, HostArray] = {}
+        self._streams = itertools.count(1)
+
+    def __repr__(self) -> str:
+        return str(self.target)
+
+    @classmethod
+    def make_compiler(cls, target: Target) -> Compiler:
+        return HostCompiler(target)
+
+    def module_load(self, compiled: Compiled) -> int:
+        # The loader knows a library by its path, so no path may come twice.
+        prefix = f"opkit-{next(_library_numbers)}-"
+        with tempfile.NamedTemporaryFile(prefix=prefix, suffix=".so") as file:
+            file.write(compiled.binary)
+            file.flush()
+            try:
+                library = ctypes.CDLL(file.name)
+            except OSError as error:
+                raise DeviceError(
+                    f"cannot load a kernel ({error}); TMPDIR must allow executable files"
+                ) from None
+        self._libraries[library._handle] = library
+        return library._handle
+
+    def module_kernel(self, module: int, name: str) -> Kernel:
+        return _CpuKernel(self._libraries[module], name)
+
+    def module_unload(self, module: int) -> None:
+        del self._libraries[module]
+        _ctypes.dlclose(module)
+
+    def allocate(self, nbytes: int, stream: int) -> int:
+        try:
+            block = np.empty(nbytes + 256, np.uint8)
+        except (MemoryError, ValueError):
+            raise OutOfMemoryError(f"cannot allocate {nbytes} bytes on {self}") from None
+        pointer: int = block.ctypes.data + -block.ctypes.data % 256
+        self._blocks[pointer] = block
+        return pointer
+
+    def free(self, pointer: int, stream: int) -> None:
+        del self._blocks[pointer]
+
+    def copy(self, to: int, source: int, nbytes: int, stream: int) -> None:
+        ctypes.memmove(to, source, nbytes)
+
+    def fill(self, pointer: int, byte: int, nbytes: int, stream: int) -> None:
+        ctypes.memset(pointer, byte, nbytes)
+
+    def stream_create(self) -> int:
+        return next(self._streams)
+
+    def event_record(self, stream: int) -> int:
+        return time.perf_counter_ns()
+
+    def event_seconds(self, start: int, end: int) -> float:
+        return (end - start) * 1e-9
+
+    def _nothing(self, *handles: int) -> None:
+        """Work is done when its call returns, so there is never anything to wait for."""
+
+    synchronize = stream_synchronize = stream_wait = _nothing  # type: ignore[assignment]
+    event_synchronize = event_destroy = _nothing  # type: ignore[assignment]

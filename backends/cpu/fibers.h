@@ -1,0 +1,169 @@
+// Runs the threads of a GPU block on one host thread, each as a fiber with a stack of its own.
+//
+// A fiber runs until it must wait for others. One that ends without waiting hands its stack to the
+// next thread, so a kernel with no barrier is a plain loop.
+#pragma once
+
+#if !defined(__x86_64__) || !defined(__ELF__)
+#include <ucontext.h>
+#endif
+
+struct dim3 {
+  unsigned x, y, z;
+};
+
+static thread_local dim3 threadIdx, blockIdx, blockDim, gridDim;
+
+namespace opkit_cpu {
+
+constexpr int kMaxThreads = 1024;
+
+#if defined(__x86_64__) && defined(__ELF__)
+
+// swapcontext makes a system call on every switch, which is forty times slower.
+using Context = void*;
+extern "C" __attribute__((visibility("hidden"))) void opkit_switch(Context* from, Context* to);
+asm(R"(
+  .pushsection .text
+opkit_switch:
+  .irp r, rbx, rbp, r12, r13, r14, r15
+  pushq %\r
+  .endr
+  movq %rsp, (%rdi)
+  movq (%rsi), %rsp
+  .irp r, r15, r14, r13, r12, rbp, rbx
+  popq %\r
+  .endr
+  popq %rax
+  jmp *%rax
+  .popsection
+)");
+
+inline void prepare(Context* context, char* stack, unsigned long size, void (*entry)()) {
+  void** top = reinterpret_cast<void**>(stack + size) - 2;
+  top[0] = reinterpret_cast<void*>(entry), top[1] = nullptr;
+  *context = top - 6;
+}
+
+#else
+
+using Context = ucontext_t;
+inline void opkit_switch(Context* from, Context* to) { swapcontext(from, to); }
+
+inline void prepare(Context* context, char* stack, unsigned long size, void (*entry)()) {
+  getcontext(context);
+  context->uc_stack.ss_sp = stack, context->uc_stack.ss_size = size, context->uc_link = nullptr;
+  makecontext(context, entry, 0);
+}
+
+#endif
+
+// Threads wait here until all of them that are still running have arrived.
+struct Barrier {
+  int running, arrived;
+  unsigned round;
+
+  void release_if_full() {
+    if (arrived == running) arrived = 0, ++round;
+  }
+};
+
+struct Copy {
+  void* to;  // null closes a group
+  const void* from;
+  int size, valid;
+};
+
+struct Fiber {
+  Context context;
+  dim3 index;
+  int thread;
+  bool done;
+  const Barrier* awaited;
+  unsigned round;
+  Copy* copies;
+  int copy_count, copy_room;
+};
+
+// What driver.py passes to each host thread of a launch.
+struct Launch {
+  void** arguments;
+  dim3 grid, block;
+  unsigned long shared_bytes;
+  unsigned long* next_block;  // shared by the host threads
+  char *shared, *stacks;
+  unsigned long stack_bytes;
+};
+
+struct Block {
+  void (*kernel)(void**);
+  void** arguments;
+  int threads, started;
+  Context scheduler;
+  Barrier all, waves[kMaxThreads / OPKIT_WAVE_SIZE];
+  unsigned long long exchange[kMaxThreads];
+  Fiber fibers[kMaxThreads];
+};
+
+static thread_local Block* block;
+static thread_local Fiber* self;
+
+static void wait_at(Barrier& barrier) {
+  Fiber* const fiber = self;
+  fiber->awaited = &barrier, fiber->round = barrier.round;
+  ++barrier.arrived;
+  barrier.release_if_full();
+  opkit_switch(&fiber->context, &block->scheduler);
+}
+
+static void leave(Barrier& barrier) {
+  --barrier.running;
+  barrier.release_if_full();
+}
+
+static void run_threads() {
+  Fiber* const fiber = self;
+  Block& b = *block;
+  while (b.started < b.threads) {
+    const unsigned t = fiber->thread = b.started++;
+    const unsigned row = t / blockDim.x;
+    threadIdx = fiber->index = {t % blockDim.x, row % blockDim.y, row / blockDim.y};
+    fiber->copy_count = 0;
+    b.kernel(b.arguments);
+    leave(b.all), leave(b.waves[t / OPKIT_WAVE_SIZE]);
+  }
+  fiber->done = true;
+  opkit_switch(&fiber->context, &b.scheduler);
+}
+
+// False if the threads wait at different barriers and none can go on.
+static bool run_block(const Launch& launch) {
+  Block& b = *block;
+  b.started = 0, b.all = {b.threads, 0, 0};
+  for (int t = 0; t < b.threads; t += OPKIT_WAVE_SIZE) {
+    const int left = b.threads - t;
+    b.waves[t / OPKIT_WAVE_SIZE] = {left < OPKIT_WAVE_SIZE ? left : OPKIT_WAVE_SIZE, 0, 0};
+  }
+  int count = 0;
+  for (; b.started < b.threads; ++count) {
+    self = &b.fibers[count];
+    self->done = false;
+    prepare(&self->context, launch.stacks + count * launch.stack_bytes, launch.stack_bytes,
+            run_threads);
+    opkit_switch(&b.scheduler, &self->context);
+  }
+  // Alternating the direction keeps a kernel from being right by the luck of one order.
+  for (bool backward = true; b.all.running > 0; backward = !backward) {
+    bool moved = false;
+    for (int i = 0; i < count; ++i) {
+      self = &b.fibers[backward ? count - 1 - i : i];
+      if (self->done || self->awaited->round == self->round) continue;
+      threadIdx = self->index, moved = true;
+      opkit_switch(&b.scheduler, &self->context);
+    }
+    if (!moved) return false;
+  }
+  return true;
+}
+
+}  // namespace opkit_cpu

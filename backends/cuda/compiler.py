@@ -1,0 +1,89 @@
+"""Builds kernel source into a cubin with NVRTC. It needs neither a GPU nor the CUDA toolkit."""
+
+from __future__ import annotations
+
+import importlib
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ..compiler import Compiled, Compiler, KernelResources
+from ..errors import CompileError, UnavailableError
+from ..target import Target
+
+INSTALL = "run: pip install 'cuda-bindings==13.*' 'nvidia-cuda-nvrtc==13.*'"
+
+
+def import_bindings(name: str) -> Any:
+    try:
+        return importlib.import_module(f"cuda.bindings.{name}")
+    except ImportError as error:
+        raise UnavailableError(f"cuda-python is missing ({error})", INSTALL) from None
+
+
+def _resources(log: str) -> dict[str, KernelResources]:
+    """Reads ptxas's report."""
+
+    def number(pattern: str, text: str) -> int:
+        return int(found[1]) if (found := re.search(pattern, text)) else 0
+
+    parts = re.split(r"Compiling entry function '(\w+)'", log)
+    return {
+        name: KernelResources(
+            registers=number(r"Used (\d+) registers", text),
+            spill_bytes=number(r"(\d+) bytes spill stores", text),
+            shared_bytes=number(r"(\d+) bytes smem", text),
+        )
+        for name, text in zip(parts[1::2], parts[2::2], strict=True)
+    }
+
+
+class NvrtcCompiler(Compiler):
+    def __init__(self, target: Target) -> None:
+        super().__init__(target)
+        self._nvrtc = import_bindings("nvrtc")
+        try:
+            _, major, minor = self._nvrtc.nvrtcVersion()
+        except (RuntimeError, OSError):
+            raise UnavailableError("the NVRTC library is missing", INSTALL) from None
+        self._version = f"nvrtc {major}.{minor}"
+        self._options = [
+            f"--gpu-architecture={target.arch}",
+            "--std=c++17",
+            "--device-as-default-execution-space",
+            "--ptxas-options=-v",
+            "--no-source-include",
+            "--no-cache",  # a hit in the driver's own cache comes with no resource report
+            "-DOPKIT_CUDA",
+            f"-DOPKIT_WAVE_SIZE={target.wave_size}",
+        ]
+
+    @property
+    def identity(self) -> str:
+        return " ".join([self._version, *self._options])
+
+    def build(self, source: str, headers: Mapping[str, str], kernels: Sequence[str]) -> Compiled:
+        nvrtc = self._nvrtc
+        failure = f"{', '.join(kernels)} did not compile for {self.target}"
+        texts, names = [t.encode() for t in headers.values()], [n.encode() for n in headers]
+        status, program = nvrtc.nvrtcCreateProgram(
+            source.encode(), b"kernel.cu", len(names), texts, names
+        )
+        if status:
+            raise CompileError(failure, status.name)
+        try:
+            options = [option.encode() for option in self._options]
+            (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
+            output = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
+            nvrtc.nvrtcGetProgramLog(program, output)
+            log = output.rstrip(b"\0").decode(errors="replace")
+            if status:
+                raise CompileError(failure, log or status.name)
+            cubin = bytearray(nvrtc.nvrtcGetCUBINSize(program)[1])
+            nvrtc.nvrtcGetCUBIN(program, cubin)
+        finally:
+            nvrtc.nvrtcDestroyProgram(program)
+        resources = _resources(log)
+        if missing := [name for name in kernels if name not in resources]:
+            raise CompileError(f'{failure}: it has no extern "C" kernel {missing[0]}', log)
+        return Compiled(bytes(cubin), resources)

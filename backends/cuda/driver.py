@@ -1,0 +1,280 @@
+"""The cuda backend: the driver API, in the primary context that torch and CuPy use too."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import glob
+import itertools
+import os
+from collections.abc import Callable
+from typing import Any
+
+from ..base import Backend, Kernel
+from ..compiler import Compiled, Compiler
+from ..errors import ArgumentError, DeviceError, OutOfMemoryError, UnavailableError
+from ..launch import Launch
+from ..target import Target, cuda_features
+from .compiler import NvrtcCompiler, import_bindings
+
+_CUDA_13 = 13000
+_NEW_DRIVER = "install NVIDIA's driver, release 580 or later"
+_FORKED = (
+    "CUDA cannot be used in a process that was forked after its parent had started CUDA",
+    "start processes with multiprocessing's 'spawn' method",
+)
+
+
+class _LaunchConfig(ctypes.Structure):
+    """CUlaunchConfig."""
+
+    _fields_ = (
+        ("sizes", ctypes.c_uint * 6),
+        ("shared_bytes", ctypes.c_uint),
+        ("stream", ctypes.c_void_p),
+        ("attributes", ctypes.c_void_p),
+        ("attribute_count", ctypes.c_uint),
+    )
+
+
+class _CudaKernel(Kernel):
+    def __init__(self, backend: CudaBackend, module: int, name: str) -> None:
+        cu, call = backend.cu, backend.call
+        self._backend = backend
+        self._function = call(cu.cuModuleGetFunction, module, name.encode())
+        infos = (cu.cuFuncGetParamInfo(self._function, i) for i in itertools.count())
+        self.parameter_sizes = [size for _, _, size in itertools.takewhile(_succeeded, infos)]
+        attribute = cu.CUfunction_attribute
+        static = call(
+            cu.cuFuncGetAttribute, attribute.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, self._function
+        )
+        call(
+            cu.cuFuncSetAttribute,
+            self._function,
+            attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+            backend.target.shared_bytes_per_block - static,
+        )
+
+    def launcher(self, launch: Launch, arguments: int) -> Callable[[int], None]:
+        backend, cu = self._backend, self._backend.cu
+        config = _LaunchConfig((*launch.grid, *launch.block), launch.shared_bytes)
+        if launch.cluster != (1, 1, 1):
+            config.cluster = attribute = cu.CUlaunchAttribute()
+            attribute.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+            sizes = attribute.value.clusterDim
+            sizes.x, sizes.y, sizes.z = launch.cluster
+            config.attributes, config.attribute_count = attribute.getPtr(), 1
+        current = ctypes.c_void_p()
+        current_pointer, context = ctypes.byref(current), int(backend.context)
+        get_context, launch_kernel = (
+            backend.direct("cuCtxGetCurrent"),
+            backend.direct("cuLaunchKernelEx"),
+        )
+        as_pointer = ctypes.c_void_p.from_param
+        packed = ctypes.byref(config), as_pointer(int(self._function)), as_pointer(arguments), None
+
+        def run(stream: int) -> None:
+            config.stream = stream
+            get_context(current_pointer)
+            if current.value == context:
+                status = launch_kernel(*packed)
+            else:
+                status = backend.in_context(launch_kernel, *packed)
+            if status:
+                raise backend.error(f"launching {launch.kernel}", status)
+
+        return run
+
+
+def _succeeded(result: tuple[Any, ...]) -> bool:
+    return not result[0]
+
+
+class CudaBackend(Backend):
+    name = "cuda"
+    dlpack_device_type = 2
+
+    def __init__(self, device: int = 0) -> None:
+        self.cu = cu = import_bindings("driver")
+        self._process = os.getpid()
+        self._start(device)
+        handle = self._check("cuDeviceGet", cu.cuDeviceGet(device))
+
+        def attribute(name: str) -> int:
+            which = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+            return int(self._check(name, cu.cuDeviceGetAttribute(which, handle)))
+
+        generation = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute(
+            "COMPUTE_CAPABILITY_MINOR"
+        )
+        if generation < 80:
+            raise UnavailableError(
+                f"GPU {device} is sm_{generation}", "use sm_80 (Ampere) or later"
+            )
+        arch = "sm_90a" if generation == 90 else f"sm_{generation}"
+        target = Target(
+            backend=self.name,
+            arch=arch,
+            processors=attribute("MULTIPROCESSOR_COUNT"),
+            shared_bytes_per_block=attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+            shared_bytes_per_processor=attribute("MAX_SHARED_MEMORY_PER_MULTIPROCESSOR"),
+            registers_per_processor=attribute("MAX_REGISTERS_PER_MULTIPROCESSOR"),
+            threads_per_processor=attribute("MAX_THREADS_PER_MULTIPROCESSOR"),
+            features=cuda_features(arch),
+        )
+        name = self._check("cuDeviceGetName", cu.cuDeviceGetName(256, handle))
+        super().__init__(target, device, name.partition(b"\0")[0].decode())
+        self.cache_bytes = attribute("L2_CACHE_SIZE")
+        self.context = self._check("creating a context", cu.cuDevicePrimaryCtxRetain(handle))
+        self.direct = functools.cache(self._direct)
+        self._capture_status = self._direct("cuStreamIsCapturing")
+        self._pool = self._create_pool()
+
+    def _start(self, device: int) -> None:
+        cu = self.cu
+        try:
+            (status,) = cu.cuInit(0)
+        except (RuntimeError, OSError):
+            raise UnavailableError("there is no NVIDIA driver", _NEW_DRIVER) from None
+        if status == cu.CUresult.CUDA_ERROR_NOT_INITIALIZED:
+            raise UnavailableError(*_FORKED)
+        if status:
+            remedy = "check nvidia-smi and CUDA_VISIBLE_DEVICES"
+            raise UnavailableError(f"CUDA did not start ({status.name})", remedy)
+        if cu.cuDriverGetVersion()[1] < _CUDA_13:
+            raise UnavailableError("the NVIDIA driver is older than CUDA 13", _NEW_DRIVER)
+        if device >= (count := cu.cuDeviceGetCount()[1]):
+            raise ArgumentError(f"device: expected an index below {count}, got {device}")
+
+    def _create_pool(self) -> Any:
+        cu = self.cu
+        properties = cu.CUmemPoolProps()
+        properties.allocType = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+        properties.location.type = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+        properties.location.id = self.device
+        pool = self.call(cu.cuMemPoolCreate, properties)
+        keep = cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
+        self.call(cu.cuMemPoolSetAttribute, pool, keep, cu.cuuint64_t(2**64 - 1))
+        return pool
+
+    @staticmethod
+    def has_hardware() -> bool:
+        """Whether this process is meant to see a GPU, judged without cuda-python."""
+        hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+        return not hidden and bool(
+            glob.glob("/dev/nvidia[0-9]*") or glob.glob("/usr/lib/wsl/lib/libcuda*")
+        )
+
+    @classmethod
+    def make_compiler(cls, target: Target) -> Compiler:
+        return NvrtcCompiler(target)
+
+    def _direct(self, name: str) -> Callable[..., int]:
+        """A driver function with no argument conversion, for the calls that every launch makes."""
+        address = self._check(name, self.cu.cuGetProcAddress(name.encode(), 12000, 0)[:2])
+        function: Callable[..., int] = ctypes.CFUNCTYPE(ctypes.c_int)(int(address))
+        return function
+
+    def error(self, doing: str, status: int) -> Exception:
+        if os.getpid() != self._process:
+            return UnavailableError(*_FORKED)
+        result = self.cu.CUresult(status)
+        kind = OutOfMemoryError if result.name == "CUDA_ERROR_OUT_OF_MEMORY" else DeviceError
+        return kind(f"{doing} failed: {result.name}")
+
+    def _check(self, doing: str, result: tuple[Any, ...]) -> Any:
+        if result[0]:
+            raise self.error(doing, result[0])
+        return result[1] if len(result) > 1 else None
+
+    def in_context(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Calls `function` on this device, and leaves the thread's own device as it was.
+
+        The capture mode is relaxed meanwhile: opkit's own streams are no part of a user's graph.
+        """
+        cu = self.cu
+        if os.getpid() != self._process:
+            raise UnavailableError(*_FORKED)
+        self._check("entering the context", cu.cuCtxPushCurrent(self.context))
+        relaxed = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        _, mode = cu.cuThreadExchangeStreamCaptureMode(relaxed)
+        try:
+            return function(*arguments)
+        finally:
+            if mode is not None:
+                cu.cuThreadExchangeStreamCaptureMode(mode)
+            cu.cuCtxPopCurrent()
+
+    def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        return self._check(function.__name__, self.in_context(function, *arguments))
+
+    def module_load(self, compiled: Compiled) -> int:
+        return int(self.call(self.cu.cuModuleLoadData, compiled.binary))
+
+    def module_kernel(self, module: int, name: str) -> Kernel:
+        kernel: Kernel = self.in_context(_CudaKernel, self, module, name)
+        return kernel
+
+    def module_unload(self, module: int) -> None:
+        self.call(self.cu.cuModuleUnload, module)
+
+    def allocate(self, nbytes: int, stream: int) -> int:
+        result = self.in_context(self.cu.cuMemAllocFromPoolAsync, nbytes, self._pool, stream)
+        return int(self._check(f"allocating {nbytes} bytes on {self}", result))
+
+    def free(self, pointer: int, stream: int) -> None:
+        self.call(self.cu.cuMemFreeAsync, pointer, stream)
+
+    def pool_bytes(self) -> int:
+        reserved = self.cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT
+        return int(self.call(self.cu.cuMemPoolGetAttribute, self._pool, reserved))
+
+    def pool_trim(self) -> None:
+        self.call(self.cu.cuMemPoolTrimTo, self._pool, 0)
+
+    def copy(self, to: int, source: int, nbytes: int, stream: int) -> None:
+        self.call(self.cu.cuMemcpyAsync, to, source, nbytes, stream)
+
+    def fill(self, pointer: int, byte: int, nbytes: int, stream: int) -> None:
+        self.call(self.cu.cuMemsetD8Async, pointer, byte, nbytes, stream)
+
+    def synchronize(self) -> None:
+        self.call(self.cu.cuCtxSynchronize)
+
+    def stream_create(self) -> int:
+        flags = int(self.cu.CUstream_flags.CU_STREAM_NON_BLOCKING)
+        return int(self.call(self.cu.cuStreamCreate, flags))
+
+    def stream_synchronize(self, stream: int) -> None:
+        self.call(self.cu.cuStreamSynchronize, stream)
+
+    def stream_wait(self, stream: int, event: int) -> None:
+        self.call(self.cu.cuStreamWaitEvent, stream, event, 0)
+
+    def is_capturing(self, stream: int) -> bool:
+        if not stream:
+            return False
+        status = ctypes.c_int()
+        self._capture_status(ctypes.c_void_p(stream), ctypes.byref(status))
+        return status.value != 0
+
+    def event_record(self, stream: int) -> int:
+        event = self.call(self.cu.cuEventCreate, 0)
+        self.call(self.cu.cuEventRecord, event, stream)
+        return int(event)
+
+    def event_synchronize(self, event: int) -> None:
+        self.call(self.cu.cuEventSynchronize, event)
+
+    def event_seconds(self, start: int, end: int) -> float:
+        return float(self.call(self.cu.cuEventElapsedTime, start, end)) * 1e-3
+
+    def event_destroy(self, event: int) -> None:
+        if os.getpid() == self._process:
+            self.cu.cuEventDestroy(event)
+
+    def dlpack_stream(self, stream: int | None) -> int | None:
+        # DLPack calls the default stream 1 or None, and -1 asks for no ordering.
+        if stream == 0:
+            raise BufferError("DLPack does not allow stream 0 on CUDA: the default stream is 1")
+        return None if stream == -1 else 0 if stream in (None, 1) else stream

@@ -1,0 +1,123 @@
+"""A kernel launch with symbolic arguments, so that it is described once and replayed often."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from .errors import ArgumentError, ArgumentTypeError
+from .spec import as_integer, as_shape
+from .target import Target
+
+Dim3: TypeAlias = tuple[int, int, int]
+
+
+@dataclass(frozen=True)
+class Pointer:
+    """The address of an operand, a constant or "workspace", plus `offset` bytes."""
+
+    name: str
+    offset: int = 0
+
+
+@dataclass(frozen=True, init=False)
+class Struct:
+    """A C struct passed by value. Its fields are arguments, laid out as a C compiler would."""
+
+    fields: tuple[Argument, ...]
+
+    def __init__(self, *fields: Argument) -> None:
+        object.__setattr__(self, "fields", fields)
+
+
+Argument: TypeAlias = "Pointer | Struct | np.generic[Any]"
+
+
+@dataclass(frozen=True)
+class Packed:
+    """An argument's bytes, and the places in them that take a pointer."""
+
+    data: bytes
+    alignment: int
+    pointers: tuple[tuple[int, Pointer], ...] = ()
+
+
+def pack(argument: Argument) -> Packed:
+    if isinstance(argument, Pointer):
+        return Packed(bytes(8), 8, ((0, argument),))
+    if isinstance(argument, np.generic) and not isinstance(argument, np.flexible):
+        return Packed(argument.tobytes(), argument.dtype.alignment)
+    if not isinstance(argument, Struct):
+        raise ArgumentTypeError(
+            f"the kernel argument {argument!r} has no C type: expected an opkit.Pointer, "
+            "an opkit.Struct, or a NumPy scalar such as np.int32(n) or np.float32(x)"
+        )
+    data, alignment = b"", 1
+    pointers: list[tuple[int, Pointer]] = []
+    for field in map(pack, argument.fields):
+        data += bytes(-len(data) % field.alignment)
+        pointers += [(len(data) + at, pointer) for at, pointer in field.pointers]
+        data += field.data
+        alignment = max(alignment, field.alignment)
+    return Packed(data + bytes(-len(data) % alignment), alignment, tuple(pointers))
+
+
+def _dim3(name: str, sizes: int | Sequence[int]) -> tuple[int, ...]:
+    shape = as_shape(sizes)
+    if not 1 <= len(shape) <= 3:
+        raise ArgumentError(f"a launch's {name} has one to three sizes, got {shape}")
+    return (*shape, 1, 1)[:3]
+
+
+@dataclass(frozen=True, init=False)
+class Launch:
+    """One kernel launch. `shared_bytes` is dynamic shared memory. An empty grid is skipped."""
+
+    kernel: str
+    grid: Dim3
+    block: Dim3
+    arguments: tuple[Argument, ...]
+    shared_bytes: int
+    cluster: Dim3
+
+    def __init__(
+        self,
+        kernel: str,
+        grid: int | Sequence[int],
+        block: int | Sequence[int],
+        arguments: Sequence[Argument] = (),
+        *,
+        shared_bytes: int = 0,
+        cluster: int | Sequence[int] = 1,
+    ) -> None:
+        if not re.fullmatch(r"[A-Za-z_]\w*", kernel, re.ASCII):
+            raise ArgumentError(f"a kernel's name must be a C identifier, got {kernel!r}")
+        vars(self).update(
+            kernel=kernel,
+            grid=_dim3("grid", grid),
+            block=_dim3("block", block),
+            arguments=tuple(arguments),
+            shared_bytes=as_integer("shared_bytes", shared_bytes),
+            cluster=_dim3("cluster", cluster),
+        )
+
+    def check(self, target: Target) -> None:
+        """Raise if the launch passes a limit of `target`."""
+        x, y, z = self.block
+        if not 0 < x * y * z <= target.threads_per_block:
+            fault = f"{x * y * z} threads a block, not 1 to {target.threads_per_block}"
+        elif any(size > most for size, most in zip(self.grid, target.max_grid, strict=True)):
+            fault = f"the grid {self.grid}, which is more than {target.max_grid}"
+        elif self.shared_bytes > (most := target.shared_bytes_per_block):
+            fault = f"{self.shared_bytes} bytes of shared memory, which is more than {most}"
+        elif self.cluster != (1, 1, 1) and "clusters" not in target.features:
+            fault = f"clusters of {self.cluster}, which the target does not have"
+        elif any(not c or g % c for g, c in zip(self.grid, self.cluster, strict=True)):
+            fault = f"clusters of {self.cluster}, which do not divide its grid {self.grid}"
+        else:
+            return
+        raise ArgumentError(f"kernel {self.kernel} cannot launch on {target}: it asks for {fault}")

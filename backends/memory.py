@@ -1,0 +1,139 @@
+"""Device memory that knows which streams use it, so that none is freed or reused too early."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from .stream import Event
+
+if TYPE_CHECKING:
+    from .base import Backend
+
+
+@dataclass(frozen=True)
+class MemoryStats:
+    """Bytes that opkit holds on a device: in use, the most since `trim`, and with the spare."""
+
+    in_use: int
+    peak: int
+    reserved: int
+
+
+def order_after(backend: Backend, stream: int, others: Iterable[int]) -> None:
+    """Make `stream` wait for the work now queued on `others`."""
+    for other in tuple(others):
+        if other != stream:
+            event = Event(backend, other)
+            backend.stream_wait(stream, event.handle)
+
+
+@dataclass
+class _Block:
+    pointer: int
+    nbytes: int
+    writer: int
+    readers: set[int]
+    lent: bool = False  # to a library that may use it on streams unknown here
+
+
+class Allocation:
+    """A block of the pool. It goes back when it is dropped, after the work queued on it."""
+
+    def __init__(self, pool: Pool, block: _Block) -> None:
+        self._pool = pool
+        self._block = block
+        self.pointer = block.pointer
+        self.nbytes = block.nbytes
+        self.exported = False
+
+    def __del__(self) -> None:
+        # The collector may run this anywhere, even during a graph capture: no locks, no driver.
+        self._pool.dropped.append(self._block)
+
+    def use(self, stream: int, write: bool) -> None:
+        """Order `stream` after the uses that conflict with this one. Not for a capture."""
+        block = self._block
+        if stream == block.writer and not block.readers:
+            return
+        backend = self._pool.backend
+        if write:
+            order_after(backend, stream, {block.writer, *block.readers})
+            block.writer, block.readers = stream, set()
+        elif stream != block.writer and stream not in block.readers:
+            order_after(backend, stream, [block.writer])
+            block.readers.add(stream)
+
+    def lend(self, stream: int | None) -> None:
+        """Order another library's `stream` after all uses. It may vanish, so it is not kept."""
+        self.exported = True
+        block, backend = self._block, self._pool.backend
+        if stream == 0:
+            self.use(stream, write=True)
+        elif stream and backend.is_capturing(stream):
+            backend.pin(self)
+        else:
+            block.lent = True
+            if stream:
+                order_after(backend, stream, {block.writer, *block.readers})
+
+
+class Pool:
+    """Counts what a backend's stream-ordered allocator hands out, and returns what was dropped."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+        self.dropped: deque[_Block] = deque()
+        self._lock = threading.Lock()
+        self._in_use = self._peak = 0
+
+    def allocate(self, nbytes: int, stream: int) -> Allocation:
+        backend = self.backend
+        if stream and backend.is_capturing(stream):
+            # The graph may be replayed at any time, so the memory must be its own for good.
+            side = backend.transfer_stream
+            allocation = self._take(nbytes, side.handle)
+            side.synchronize()
+            backend.pin(allocation)
+            return allocation
+        self.collect()
+        return self._take(nbytes, stream)
+
+    def _take(self, nbytes: int, stream: int) -> Allocation:
+        pointer = self.backend.allocate(nbytes, stream) if nbytes else 0
+        self._count(nbytes)
+        return Allocation(self, _Block(pointer, nbytes, stream, set()))
+
+    def _count(self, change: int) -> None:
+        with self._lock:
+            self._in_use += change
+            self._peak = max(self._peak, self._in_use)
+
+    def collect(self) -> None:
+        backend = self.backend
+        for _ in range(len(self.dropped)):
+            try:
+                block = self.dropped.popleft()
+            except IndexError:  # another thread took it
+                return
+            if any(s and backend.is_capturing(s) for s in (block.writer, *block.readers)):
+                self.dropped.append(block)
+            elif block.nbytes:
+                if block.lent:
+                    backend.synchronize()
+                order_after(backend, block.writer, block.readers)
+                backend.free(block.pointer, block.writer)
+                self._count(-block.nbytes)
+
+    def stats(self) -> MemoryStats:
+        self.collect()
+        return MemoryStats(self._in_use, self._peak, max(self._in_use, self.backend.pool_bytes()))
+
+    def trim(self) -> None:
+        self.collect()
+        self.backend.synchronize()
+        self.backend.pool_trim()
+        self._peak = self._in_use

@@ -1,0 +1,104 @@
+"""Finds backends: the built-in ones, and those in the entry-point group `opkit.backends`."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import warnings
+from typing import Any
+
+from .base import Backend
+from .compiler import Compiler
+from .errors import ArgumentError, ArgumentTypeError, UnavailableError
+from .memo import Memo
+from .spec import as_integer
+from .target import Target
+
+_BUILT_IN = {"cuda": "CudaBackend", "cpu": "CpuBackend"}
+_GPUS = ("cuda",)
+
+# A device has one Backend for the life of the process: arrays and streams compare theirs with `is`.
+_backends: Memo[Backend] = Memo(2**31)
+_default: Memo[str] = Memo(1)
+
+
+def _plug_ins() -> dict[str, Any]:
+    from importlib.metadata import entry_points  # slow to import, and seldom needed
+
+    return {entry.name: entry for entry in entry_points(group="opkit.backends")}
+
+
+def _backend_class(name: str) -> Any:
+    if name in _BUILT_IN:
+        return getattr(importlib.import_module(f"{__package__}.{name}.driver"), _BUILT_IN[name])
+    plug_ins = _plug_ins()
+    if name not in plug_ins:
+        raise UnavailableError(
+            f"there is no backend called {name!r}",
+            f"use one of {', '.join([*_BUILT_IN, *plug_ins])}, or install a package that adds it",
+        )
+    try:
+        cls = plug_ins[name].load()
+    except Exception as error:
+        raise UnavailableError(
+            f"backend {name!r} failed to import ({error!r})", "repair or remove its package"
+        ) from error
+    if not (isinstance(cls, type) and issubclass(cls, Backend)):
+        raise UnavailableError(
+            f"backend {name!r} is {cls!r}, not a subclass of opkit.Backend", "fix its entry point"
+        )
+    return cls
+
+
+def _best_backend() -> str:
+    for name in _GPUS:
+        try:
+            return get_backend(name).name
+        except UnavailableError as error:
+            if _backend_class(name).has_hardware():
+                message = f"opkit is using its slow cpu backend, though there is a GPU: {error}"
+                warnings.warn(message, RuntimeWarning, stacklevel=2)
+    return "cpu"
+
+
+def get_backend(name: str | None = None, *, device: int = 0, **options: Any) -> Backend:
+    """The backend for a device; by default OPKIT_BACKEND, else a GPU's, else "cpu".
+
+    `options` go to the backend: "cpu" takes `emulate`, the name of an architecture.
+    """
+    if name is None:
+        name = os.environ.get("OPKIT_BACKEND") or _default.get(None, _best_backend)
+    if not isinstance(name, str):
+        raise ArgumentTypeError(f"backend: expected a Backend or its name, got {name!r}")
+    device = as_integer("device", device)
+    options = {key: value for key, value in options.items() if value is not None}
+
+    def build() -> Backend:
+        cls = _backend_class(name)
+        if unknown := options.keys() - cls.options:
+            raise ArgumentError(f"backend {name!r} has no option {', '.join(sorted(unknown))}")
+        backend: Backend = cls(device, **options)
+        return backend
+
+    return _backends.get((name, device, *sorted(options.items())), build)
+
+
+def as_backend(backend: Backend | str | None, device: int = 0) -> Backend:
+    return backend if isinstance(backend, Backend) else get_backend(backend, device=device)
+
+
+def available_backends() -> list[str]:
+    """The names of the backends that can launch a kernel on this machine."""
+    names = []
+    for name in {**_BUILT_IN, **_plug_ins()}:
+        try:
+            get_backend(name)
+        except UnavailableError:
+            continue
+        names.append(name)
+    return names
+
+
+def compiler_for(target: Target) -> Compiler:
+    compiler: Compiler = _backend_class(target.backend).make_compiler(target)
+    return compiler

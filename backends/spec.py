@@ -1,0 +1,140 @@
+"""What opkit knows about an array without its data: shape, dtype, strides and alignment."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from .errors import ArgumentError, ArgumentTypeError
+
+HostArray = NDArray[Any]
+DType = np.dtype[Any]
+
+ALIGNMENT = 16
+"""The widest memory access that a kernel makes, in bytes."""
+
+_INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
+_DTYPES: dict[str, DType] = {
+    name: np.dtype(name) for name in ("bool", *_INTEGERS, "float16", "float32", "float64")
+} | {"bfloat16": np.dtype(ml_dtypes.bfloat16)}
+_KNOWN = {dtype: dtype for dtype in _DTYPES.values()}
+
+
+def as_dtype(dtype: Any) -> DType:
+    """The NumPy dtype for a name, or for a NumPy, ml_dtypes or torch dtype."""
+    try:
+        if type(dtype).__module__ == "torch":
+            return _DTYPES[str(dtype).removeprefix("torch.")]
+        if dtype is not None:
+            return _KNOWN[np.dtype(dtype)]
+    except (KeyError, TypeError):
+        pass
+    raise ArgumentTypeError(f"unsupported dtype {dtype!r}: expected one of {', '.join(_DTYPES)}")
+
+
+def as_integer(name: str, value: Any, least: int | None = 0) -> int:
+    """`value` as a plain int, or an error that calls it `name`."""
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise ArgumentTypeError(f"{name} must be an integer, got {value!r}")
+    if least is not None and value < least:
+        raise ArgumentError(f"{name} must be at least {least}, got {value}")
+    return operator.index(value)
+
+
+def as_shape(shape: int | Iterable[int]) -> tuple[int, ...]:
+    sizes = shape if isinstance(shape, Iterable) else (shape,)
+    return tuple(as_integer("each size of a shape", size) for size in sizes)
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def alignment_of(address: int) -> int:
+    return math.gcd(address, ALIGNMENT)
+
+
+def _packed_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+@dataclass(frozen=True, init=False)
+class TensorSpec:
+    """An array's shape and dtype, its strides in elements, and its address's alignment in bytes.
+
+    Strides that are never walked (an axis of size 1, an empty array) take their C-contiguous
+    values, so specs of arrays that are laid out alike are equal.
+    """
+
+    shape: tuple[int, ...]
+    dtype: DType
+    strides: tuple[int, ...]
+    alignment: int
+
+    def __init__(
+        self,
+        shape: int | Iterable[int],
+        dtype: Any,
+        strides: Iterable[int] | None = None,
+        alignment: int = ALIGNMENT,
+    ) -> None:
+        shape = as_shape(shape)
+        packed = _packed_strides(shape)
+        given = packed if strides is None else [as_integer("a stride", s, None) for s in strides]
+        if len(given) != len(shape):
+            raise ArgumentError(f"shape {shape} needs {len(shape)} strides, got {tuple(given)}")
+        alignment = alignment_of(as_integer("alignment", alignment, 1))
+        if 0 in shape:
+            given, alignment = packed, ALIGNMENT
+        strides = tuple(p if n == 1 else s for n, s, p in zip(shape, given, packed, strict=True))
+        vars(self).update(shape=shape, dtype=as_dtype(dtype), strides=strides, alignment=alignment)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @property
+    def is_contiguous(self) -> bool:
+        return self.strides == _packed_strides(self.shape)
+
+    @functools.cached_property
+    def extent(self) -> tuple[int, int]:
+        """The bytes touched, as a half-open range around the first element's address."""
+        if not self.size:
+            return 0, 0
+        reach = [(n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True)]
+        low, high = sum(min(r, 0) for r in reach), sum(max(r, 0) for r in reach)
+        return low * self.dtype.itemsize, (high + 1) * self.dtype.itemsize
+
+    @functools.cached_property
+    def placement(self) -> tuple[int, int]:
+        """The first element's offset in an aligned buffer that holds this layout, and its size."""
+        low, high = self.extent
+        start = -low + (self.alignment + low) % ALIGNMENT
+        return start, ceil_div(start + high, ALIGNMENT) * ALIGNMENT
+
+    @property
+    def may_overlap_itself(self) -> bool:
+        """False only if every element has an address of its own."""
+        reach = 0
+        for stride, n in sorted(zip(map(abs, self.strides), self.shape, strict=True)):
+            if n > 1 and stride <= reach:
+                return self.size > 0
+            reach += (n - 1) * stride
+        return False
+
+    def packed(self) -> TensorSpec:
+        """The same shape and dtype, C-contiguous and aligned."""
+        return TensorSpec(self.shape, self.dtype)

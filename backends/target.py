@@ -1,0 +1,91 @@
+"""What an operator may know about the machine it writes a kernel for."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from .errors import ArgumentError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Target:
+    """An architecture and its limits. A processor is an SM, a compute unit or a host core."""
+
+    backend: str
+    arch: str
+    wave_size: int = 32
+    processors: int
+    shared_bytes_per_block: int
+    shared_bytes_per_processor: int
+    registers_per_processor: int = 65536
+    registers_per_thread: int = 255
+    threads_per_block: int = 1024
+    threads_per_processor: int = 2048
+    max_grid: tuple[int, int, int] = (2**31 - 1, 65535, 65535)
+    features: frozenset[str] = frozenset()
+
+    def __str__(self) -> str:
+        return self.backend if self.arch == self.backend else f"{self.backend}:{self.arch}"
+
+    @staticmethod
+    def parse(name: str) -> Target:
+        """The target called "cuda:sm_90a", "hip:gfx90a", "cpu" and so on. It needs no device."""
+        if name not in TARGETS:
+            raise ArgumentError(f"unknown target {name!r}: expected one of {', '.join(TARGETS)}")
+        return TARGETS[name]
+
+
+def cuda_features(arch: str) -> frozenset[str]:
+    generation = int(arch.removeprefix("sm_").removesuffix("a"))
+    return frozenset({"cp.async", "clusters"} if generation >= 90 else {"cp.async"})
+
+
+def _cuda(arch: str, processors: int, shared_kib: int, threads: int) -> Target:
+    return Target(
+        backend="cuda",
+        arch=arch,
+        processors=processors,
+        shared_bytes_per_block=(shared_kib - 1) << 10,
+        shared_bytes_per_processor=shared_kib << 10,
+        threads_per_processor=threads,
+        features=cuda_features(arch),
+    )
+
+
+def _hip(arch: str, processors: int, wave_size: int, registers: int) -> Target:
+    return Target(
+        backend="hip",
+        arch=arch,
+        wave_size=wave_size,
+        processors=processors,
+        shared_bytes_per_block=64 << 10,
+        shared_bytes_per_processor=64 << 10,
+        registers_per_processor=registers,
+        registers_per_thread=256,
+    )
+
+
+# Processor counts are those of a typical card. A backend reads its device's own.
+TARGETS = {
+    str(target): target
+    for target in (
+        _cuda("sm_80", 108, 164, 2048),
+        _cuda("sm_86", 84, 100, 1536),
+        _cuda("sm_89", 128, 100, 1536),
+        _cuda("sm_90a", 132, 228, 2048),
+        _cuda("sm_100", 148, 228, 2048),
+        _cuda("sm_120", 170, 100, 1536),
+        _hip("gfx908", 120, 64, 65536),
+        _hip("gfx90a", 104, 64, 131072),
+        _hip("gfx942", 304, 64, 131072),
+        _hip("gfx1100", 96, 32, 98304),
+        Target(
+            backend="cpu",
+            arch="cpu",
+            processors=4,
+            shared_bytes_per_block=227 << 10,
+            shared_bytes_per_processor=228 << 10,
+            features=frozenset({"cp.async"}),
+        ),
+    )
+}

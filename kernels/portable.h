@@ -1,0 +1,71 @@
+// What a kernel needs to compile on every backend. It includes no toolkit or standard header:
+// run-time compilers lack them, and they would triple the host compiler's time.
+//
+// The backend defines OPKIT_CUDA or OPKIT_CPU, and OPKIT_WAVE_SIZE.
+#pragma once
+
+#define OPKIT_DEVICE __device__ __forceinline__
+
+#ifdef OPKIT_CPU
+#define OPKIT_UNROLL
+#define OPKIT_NO_UNROLL
+#else
+#define OPKIT_UNROLL _Pragma("unroll")
+#define OPKIT_NO_UNROLL _Pragma("unroll 1")
+#endif
+
+namespace opkit {
+
+using int32 = int;
+using int64 = long long;
+using uint32 = unsigned;
+using uint64 = unsigned long long;
+
+constexpr int kWaveSize = OPKIT_WAVE_SIZE;
+
+template <class T>
+OPKIT_DEVICE constexpr T lesser(T a, T b) {
+  return b < a ? b : a;
+}
+
+template <class T>
+OPKIT_DEVICE constexpr T greater(T a, T b) {
+  return a < b ? b : a;
+}
+
+// How much of a range that has `left` items to go falls into a tile of `size`.
+template <class Index>
+OPKIT_DEVICE constexpr int within(Index left, int size) {
+  return int(greater(Index(0), lesser(left, Index(size))));
+}
+
+// N values that move in one memory access.
+template <class T, int N>
+struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Vector {
+  T at[N];
+};
+
+template <int N, class T>
+OPKIT_DEVICE Vector<T, N> load_vector(const T* from) {
+  return *reinterpret_cast<const Vector<T, N>*>(from);
+}
+
+template <int N, class T>
+OPKIT_DEVICE void store_vector(T* to, const Vector<T, N>& value) {
+  *reinterpret_cast<Vector<T, N>*>(to) = value;
+}
+
+// The block's dynamic shared memory: `shared_bytes` of the launch.
+template <class T>
+OPKIT_DEVICE T* shared_memory() {
+  extern __shared__ __align__(16) char opkit_shared[];
+  return reinterpret_cast<T*>(opkit_shared);
+}
+
+// The value held by lane `lane ^ mask` of this wave. Every lane of the wave must call it.
+template <class T>
+OPKIT_DEVICE T shuffle_xor(T value, int mask) {
+  return __shfl_xor_sync(~0u, value, mask);
+}
+
+}  // namespace opkit

@@ -1,0 +1,31 @@
+// Dense float32 matmul: each block walks one SimtTile along its share of k.
+#pragma once
+
+#include "opkit/simt_tile.h"
+#include "opkit/split_k.h"
+
+namespace opkit {
+
+template <class Tile, class A, class B, class Out, class Index>
+OPKIT_DEVICE void simt_gemm(const A& a, const B& b, const Out& out, const GemmShape<Index>& shape,
+                            const TileGrid& grid) {
+  const auto place = grid.place(blockIdx.x);
+  const auto part = shape.part(place.layer);
+  const Index top = Index(place.row) * Tile::kM, left = Index(place.column) * Tile::kN;
+  const int rows = within(shape.m - top, Tile::kM), columns = within(shape.n - left, Tile::kN);
+
+  const float* next_a = a.data + part.batch * a.batch_stride + a.offset(top, part.first);
+  const float* next_b = b.data + part.batch * b.batch_stride + b.offset(left, part.first);
+  Index depth = part.depth;
+  Tile tile;
+  tile.accumulate(a, b, rows, columns, int((depth + Tile::kK - 1) / Tile::kK), [&] {
+    const Slice slice = {next_a, next_b, int(lesser(depth, Index(Tile::kK)))};
+    next_a += a.offset(0, Tile::kK), next_b += b.offset(0, Tile::kK), depth -= Tile::kK;
+    return slice;
+  });
+  tile.drain(rows, columns, [&](int row, int column, auto sums, int count) {
+    out.store(place.layer, top + row, left + column, sums, count);
+  });
+}
+
+}  // namespace opkit

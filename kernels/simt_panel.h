@@ -1,0 +1,107 @@
+// A slice of one factor in shared memory, for matmuls on the FMA units: how it gets there, and how
+// a thread reads its fragments.
+//
+// Fragments are cheapest when neighbouring lines are neighbours in shared memory, so a factor that
+// runs along k in global memory is usually transposed on its way in.
+#pragma once
+
+#include "opkit/async_copy.h"
+#include "opkit/matrix.h"
+
+namespace opkit {
+
+enum Route {
+  kByLines,       // asynchronous copies; 4 bytes each where they transpose
+  kViaRegisters,  // 16-byte loads along k, transposed by the stores; one slice in flight
+  kUnturned,      // asynchronous 16-byte copies, not transposed; costs register bank conflicts
+};
+
+// Lines x K values, of which each of Lanes lanes reads PerLane lines.
+template <int Lines, int K, int Lanes, int PerLane, Route Way>
+struct Panel {
+  static constexpr int kRun = lesser(PerLane, 4);          // neighbouring lines that one lane owns
+  static constexpr int kDepth = Way == kUnturned ? 4 : 1;  // values of k in a fragment
+
+  // Each padding spreads that route's writes, and the lanes' reads, over all banks.
+  OPKIT_DEVICE static constexpr int offset(int line, int k) {
+    if (Way == kUnturned) return line * K + line / kRun * 4 + k;
+    return Way == kViaRegisters ? k * Lines + k / 4 * (128 / K) + line : k * (Lines + 4) + line;
+  }
+  static constexpr int kSize = Way == kUnturned ? offset(Lines, 0) : offset(0, K);
+
+  // A lane's i-th line, counted from its first.
+  OPKIT_DEVICE static constexpr int line(int i) { return i / kRun * kRun * Lanes + i % kRun; }
+
+  struct Fragment {
+    float at[kDepth][PerLane];
+
+    OPKIT_DEVICE void read(const float* lane, int k) {
+      constexpr int kWidth = Way == kUnturned ? kDepth : kRun;
+      OPKIT_UNROLL
+      for (int i = 0; i < PerLane; i += Way == kUnturned ? 1 : kRun) {
+        const auto values = load_vector<kWidth>(lane + offset(line(i), k));
+        OPKIT_UNROLL
+        for (int j = 0; j < kWidth; ++j)
+          (Way == kUnturned ? at[j][i] : at[0][i + j]) = values.at[j];
+      }
+    }
+  };
+
+  // One thread's share of filling the panel from a Factor: start(), some arithmetic, finish().
+  template <int Threads, class Source>
+  struct Filler {
+    static_assert(Way == kByLines || (Source::kAlongK && Source::kAccess == kVectors));
+    static constexpr bool kScatters = Way == kByLines && Source::kAlongK;
+    static constexpr int kWidth = Source::kAccess == kVectors && !kScatters ? 4 : 1;
+    static constexpr int kFast = Source::kAlongK ? K : Lines, kSlow = Source::kAlongK ? Lines : K;
+    // Eight lanes read a whole sector, and scatter it with no bank conflict.
+    static constexpr int kAcross = lesser(kFast / kWidth, Source::kAlongK ? 8 : Threads);
+    static constexpr int kDown = Threads / kAcross;
+
+    const int fast = threadIdx.x % kAcross * kWidth, slow = threadIdx.x / kAcross;
+    Vector<float, 4> held[Way == kViaRegisters ? (kSlow + kDown - 1) / kDown : 1];
+
+    OPKIT_DEVICE static constexpr int place(int fast, int slow) {
+      return Source::kAlongK ? offset(slow, fast) : offset(fast, slow);
+    }
+    OPKIT_DEVICE bool idle() const { return kDown > kSlow && slow >= kSlow; }
+
+    // `from` is the slice's corner. With Edge, all past `lines` and `depth` becomes zero.
+    template <bool Edge>
+    OPKIT_DEVICE void start(float* panel, const Source& source, const float* from, int lines,
+                            int depth) {
+      if (idle()) return;
+      const int fast_left = (Source::kAlongK ? depth : lines) - fast;
+      const int slow_left = (Source::kAlongK ? lines : depth) - slow;
+      float* to = panel + place(fast, slow);
+      from += slow * source.slow_stride() + fast * source.fast_stride();
+      OPKIT_UNROLL
+      for (int s = 0; s < kSlow; s += kDown) {
+        OPKIT_UNROLL
+        for (int f = 0; f < kFast; f += kAcross * kWidth) {
+          const int count = !Edge ? kWidth : s < slow_left ? within(fast_left - f, kWidth) : 0;
+          if constexpr (Way == kViaRegisters) {
+            held[s / kDown] = stream_in(from, count);
+          } else {
+            copy_async<4 * kWidth>(to + place(f, s), from + f * source.fast_stride(), 4 * count);
+          }
+        }
+        from += kDown * int64(source.slow_stride());
+      }
+    }
+
+    OPKIT_DEVICE void finish(float* panel) const {
+      if constexpr (Way == kViaRegisters) {
+        if (idle()) return;
+        float* to = panel + place(fast, slow);
+        OPKIT_UNROLL
+        for (int s = 0; s < kSlow; s += kDown) {
+          OPKIT_UNROLL
+          for (int k = 0; k < 4; ++k) to[place(k, s)] = held[s / kDown].at[k];
+        }
+      }
+    }
+  };
+};
+
+}  // namespace opkit

@@ -1,0 +1,61 @@
+"""GPU operators that write, compile, tune, cache and launch their own kernels."""
+
+from .backends.array import DeviceArray
+from .backends.base import Backend, Kernel
+from .backends.compiler import Compiled, Compiler, KernelResources
+from .backends.errors import (
+    CompileError,
+    DeviceError,
+    OpkitError,
+    OutOfMemoryError,
+    TuningError,
+    UnavailableError,
+)
+from .backends.launch import Launch, Pointer, Struct
+from .backends.registry import available_backends, get_backend
+from .backends.spec import TensorSpec
+from .backends.stream import Event, Stream
+from .backends.target import Target
+from .base import Operator
+from .config import Config
+from .layout import BlockLayout
+from .operand import Operand, Verdict
+from .ops.block_sparse_dot import BlockSparseDot
+from .ops.gemm import Gemm
+from .ops.simt_matmul import Float32SimtMatmul
+from .tuning_store import TuningReport
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Backend",
+    "BlockLayout",
+    "BlockSparseDot",
+    "CompileError",
+    "Compiled",
+    "Compiler",
+    "Config",
+    "DeviceArray",
+    "DeviceError",
+    "Event",
+    "Float32SimtMatmul",
+    "Gemm",
+    "Kernel",
+    "KernelResources",
+    "Launch",
+    "Operand",
+    "Operator",
+    "OpkitError",
+    "OutOfMemoryError",
+    "Pointer",
+    "Stream",
+    "Struct",
+    "Target",
+    "TensorSpec",
+    "TuningError",
+    "TuningReport",
+    "UnavailableError",
+    "Verdict",
+    "available_backends",
+    "get_backend",
+]

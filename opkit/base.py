@@ -1,0 +1,197 @@
+"""The base class of all operators."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from types import MappingProxyType
+from typing import Any, Self, final
+
+import numpy as np
+
+from . import checks, dispatch, planning, tuning, verification
+from .backends.base import Backend
+from .backends.compiler import Compiled
+from .backends.errors import ArgumentError
+from .backends.launch import Launch
+from .backends.registry import as_backend, compiler_for
+from .backends.spec import HostArray, TensorSpec
+from .backends.target import Target
+from .config import Config
+from .operand import Operand, Verdict
+from .tuning_store import TuningReport
+
+
+@dataclass(frozen=True)
+class Operator(ABC):
+    """One problem, and the kernels that solve it. A subclass is a frozen dataclass.
+
+    It gives `inputs`, `outputs`, `source`, `launches` and `reference`. Hooks read nothing but
+    `self` and the target, so their results are cached for every equal operator.
+    """
+
+    _layouts: tuple[TensorSpec, ...] | None = field(default=None, init=False, repr=False)
+
+    # Hooks that every operator has.
+
+    @property
+    @abstractmethod
+    def inputs(self) -> Sequence[Operand]: ...
+
+    @property
+    @abstractmethod
+    def outputs(self) -> Sequence[Operand]: ...
+
+    @abstractmethod
+    def source(self, target: Target, config: Config) -> str:
+        """C++ text with `extern "C"` kernels. It may include "opkit/portable.h"."""
+
+    @abstractmethod
+    def launches(self, target: Target, config: Config) -> Sequence[Launch]:
+        """The launches of one call, in order."""
+
+    @abstractmethod
+    def reference(self, *inputs: Any, out: Any = None) -> Any:
+        """The answer by NumPy, in higher precision. `out` holds the old values of read outputs."""
+
+    # Hooks with a default.
+
+    def search_space(self, target: Target) -> Sequence[Config]:
+        """Every valid config, the most promising first."""
+        return [Config()]
+
+    def heuristics(self, target: Target) -> Config:
+        """The config to use without timing."""
+        return planning.search_space(self, target)[0]
+
+    def is_available(self, target: Target) -> Verdict:
+        """Whether the operator can run on `target`."""
+        return Verdict()
+
+    def constants(self, target: Target, config: Config) -> Mapping[str, HostArray]:
+        """Named host tables for launches to point to. Each is uploaded once."""
+        return {}
+
+    def workspace_bytes(self, target: Target, config: Config) -> int:
+        """The size of the uninitialised scratch memory that launches know as "workspace"."""
+        return 0
+
+    def tuning_key(self) -> Any:
+        """JSON-like values on which the best config depends. Equal keys share a tuning result."""
+        return [repr(getattr(self, f.name)) for f in dataclasses.fields(self) if f.compare]
+
+    def samples(self, rng: np.random.Generator) -> Sequence[Sequence[HostArray]]:
+        """Sets of inputs on which the tuner verifies candidates. It times them on the first."""
+        return [[verification.random_array(rng, operand.spec) for operand in self.inputs]]
+
+    def verify(self, result: Any, *inputs: Any, out: Any = None) -> Verdict:
+        """Whether `result` is right for one of the `samples`."""
+        expected = self.reference(*inputs) if out is None else self.reference(*inputs, out=out)
+        return verification.compare(self.outputs, result, expected)
+
+    def num_flops(self) -> int:
+        return 0
+
+    def num_bytes(self) -> int:
+        """The least traffic with device memory."""
+        read = [operand for operand in self.outputs if operand.read]
+        return sum(operand.spec.nbytes for operand in (*self.inputs, *self.outputs, *read))
+
+    # What users call.
+
+    @final
+    @functools.cached_property
+    def specs(self) -> Mapping[str, TensorSpec]:
+        """Each operand's spec by name, with the strides and alignment that the kernel will meet."""
+        operands = checks.operands(self)
+        specs = self._layouts or [operand.spec for operand in operands]
+        return MappingProxyType({o.name: s for o, s in zip(operands, specs, strict=True)})
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "specs"}
+
+    def clone(self, **changes: Any) -> Self:
+        """An equal operator, or one with some constructor fields replaced."""
+        if not changes:
+            return copy.copy(self)
+        known = [f.name for f in dataclasses.fields(self) if f.init]
+        if unknown := [name for name in changes if name not in known]:
+            raise ArgumentError(
+                f"{type(self).__name__} has no field {unknown[0]!r}; it has {', '.join(known)}"
+            )
+        changed = dataclasses.replace(self, **changes)
+        same = [o.spec for o in checks.operands(changed)] == [o.spec for o in checks.operands(self)]
+        return changed.specialize(*self._layouts) if self._layouts and same else changed
+
+    @final
+    def specialize(self, *operands: Any) -> Self:
+        """The clone for these arrays or specs: the inputs, and optionally the outputs.
+
+        A layout that the operator does not accept counts as packed, since a call would copy it.
+        """
+        declared = checks.operands(self)
+        given = checks.specs(self, operands)
+        packed = tuple(operand.spec for operand in declared)
+        taken = tuple(s if o.accepts(s) else o.spec for o, s in zip(declared, given, strict=True))
+        special = copy.copy(self)
+        object.__setattr__(special, "_layouts", None if taken == packed else taken)
+        return special
+
+    @final
+    def __call__(
+        self,
+        *inputs: Any,
+        out: Any = None,
+        stream: Any = None,
+        backend: Backend | str | None = None,
+        tuning: str | None = None,
+        config: Mapping[str, Any] | None = None,
+    ) -> Any:
+        """Run the operator. Returns the output, or a tuple of them, of the inputs' kind."""
+        return dispatch.call(self, inputs, out, stream, backend, tuning, config)
+
+    @final
+    def enqueue(
+        self,
+        stream: Any,
+        *operands: Any,
+        workspace: Any = None,
+        tuning: str | None = None,
+        config: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Queue the operator on device arrays, the inputs and then the outputs, and return."""
+        dispatch.enqueue(self, stream, operands, workspace, tuning, config)
+
+    @final
+    def bind(
+        self,
+        *inputs: Any,
+        out: Any,
+        stream: Any = None,
+        tuning: str | None = None,
+        config: Mapping[str, Any] | None = None,
+    ) -> dispatch.BoundCall:
+        """The cheapest launch: a function that runs the operator on just these device arrays."""
+        return dispatch.BoundCall(self, inputs, out, stream, tuning, config)
+
+    @final
+    def tune(self, backend: Backend | str | None = None, mode: str = "full") -> TuningReport:
+        """Verify and time the "full" search space or a "partial" one, and store the winner."""
+        return tuning.tune(self, as_backend(backend), mode)
+
+    @final
+    def prepare(self, backend: Backend | str | None = None) -> None:
+        """Compile, load and upload now, so that the first call does not stall."""
+        backend = as_backend(backend)
+        config = tuning.choose(self, backend, tuning.as_mode(None), may_time=True)
+        planning.plan(self, backend, config)
+
+    @final
+    def compile(self, target: Target | str, config: Mapping[str, Any] | None = None) -> Compiled:
+        """The binary for `target`, with its kernels' resource use. It needs no device."""
+        target = target if isinstance(target, Target) else Target.parse(target)
+        return planning.compile(self, compiler_for(target), planning.valid(self, target, config))

@@ -1,0 +1,1 @@
+"""Benchmarks: opkit beside its peers, in one process, with every result checked first."""

@@ -1,0 +1,99 @@
+"""What the suites share: the device, its limits, and the timing of rivals in turn."""
+
+from __future__ import annotations
+
+import functools
+import statistics
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from .. import planning
+from ..backends.base import Backend
+from ..backends.errors import OpkitError
+from ..base import Operator
+from ..timing import Stopwatch
+
+Row = dict[str, Any]
+Call = Callable[[], Any]
+
+_SECONDS_PER_CASE = 0.3
+
+
+@dataclass
+class Harness:
+    backend: Backend
+    tuning: str
+
+    def __post_init__(self) -> None:
+        self.device = torch.device(self.backend.name, self.backend.device)
+        self._stopwatch = Stopwatch(self.backend)
+        torch.set_float32_matmul_precision("highest")  # TF32 off
+        torch.manual_seed(0)
+
+    def randn(self, *shape: int) -> torch.Tensor:
+        return torch.randn(shape, device=self.device)
+
+    def time(self, calls: Mapping[str, Call]) -> dict[str, float]:
+        """Median microseconds of each call."""
+        once = sum(times[0] for times in self._stopwatch.time([*calls.values()], 1))
+        rounds = min(30, max(5, int(_SECONDS_PER_CASE / once)))
+        times = self._stopwatch.time([*calls.values()], rounds)
+        return {name: 1e6 * statistics.median(t) for name, t in zip(calls, times, strict=True)}
+
+    @functools.cached_property
+    def limits(self) -> dict[str, float]:
+        """The measured rate of a copy, and the float32 rate of the FMA units at full clock."""
+        source = self.randn(1 << 27)
+        to = torch.empty_like(source)
+        microseconds = self.time({"copy": lambda: to.copy_(source)})["copy"]
+        lanes = 64 if self.backend.target.arch == "sm_80" else 128
+        kilohertz = torch.cuda.get_device_properties(self.device).clock_rate
+        return {
+            "bytes_per_us": 2 * source.nbytes / microseconds,
+            "float32_flops_per_us": 2 * lanes * self.backend.target.processors * kilohertz / 1e3,
+        }
+
+    def contest(
+        self,
+        case: str,
+        op: Operator,
+        inputs: tuple[torch.Tensor, ...],
+        expected: torch.Tensor,
+        peers: Mapping[str, Call],
+    ) -> Row:
+        """Times `op`, tuned and untuned, and `peers`. Each peer returns its result."""
+        out = torch.empty_like(expected)
+        op = op.specialize(*inputs, out)
+        guess = planning.valid(op, self.backend.target, None)
+        config = guess if self.tuning == "none" else op.tune(self.backend, self.tuning).winner
+        calls: dict[str, Call] = {
+            "opkit": op.bind(*inputs, out=out, config=config),
+            "untuned": op.bind(*inputs, out=out, config=guess),
+            **peers,
+        }
+        for name, call in calls.items():
+            out.fill_(torch.nan)
+            # Loose enough for any order of summation, and too tight for TF32.
+            if not (error := (call() - expected).norm()) <= 3e-5 * expected.norm():
+                raise OpkitError(f"{case}: {name} is wrong by {error / expected.norm():.1e}")
+        us = self.time(calls)
+        ours, untuned = us.pop("opkit"), us.pop("untuned")
+        best = min(us, key=us.__getitem__)
+        floor = max(
+            op.num_flops() / self.limits["float32_flops_per_us"],
+            op.num_bytes() / self.limits["bytes_per_us"],
+        )
+        return {
+            "case": case,
+            "opkit_us": ours,
+            "peer": best,
+            "peer_us": us[best],
+            "speedup": us[best] / ours,
+            "untuned_over_tuned": untuned / ours,
+            "share_of_limit": floor / ours,
+            "config": dict(config),
+            "peers_us": us,
+        }

@@ -1,0 +1,119 @@
+"""Checks of a call's operands. They all run before anything is launched or written."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from . import interop
+from .backends.base import Backend
+from .backends.errors import ArgumentError, ArgumentTypeError
+from .backends.registry import as_backend
+from .backends.spec import TensorSpec
+from .operand import Operand
+
+if TYPE_CHECKING:
+    from .base import Operator
+
+
+def label(op: Operator, operand: Operand) -> str:
+    return f"{type(op).__name__}, operand {operand.name}"
+
+
+def operands(op: Operator) -> list[Operand]:
+    """The inputs and then the outputs."""
+    declared = [*op.inputs, *op.outputs]
+    names = [operand.name for operand in declared]
+    if len({*names, "workspace"}) <= len(names):
+        raise ArgumentError(
+            f'{type(op).__name__}: operands need distinct names other than "workspace", got {names}'
+        )
+    return declared
+
+
+def count(op: Operator, what: str, declared: Sequence[Operand], given: int) -> None:
+    if given != len(declared):
+        names = ", ".join(operand.name for operand in declared)
+        raise ArgumentTypeError(
+            f"{type(op).__name__}: expected {len(declared)} {what} ({names}), got {given}"
+        )
+
+
+def specs(op: Operator, arrays: Sequence[Any]) -> list[TensorSpec]:
+    """A spec for every operand, from arrays or specs for the inputs and optionally the outputs."""
+    declared = operands(op)
+    if len(arrays) != len(op.inputs):
+        count(op, "operands", declared, len(arrays))
+    for operand, array in zip(declared, arrays, strict=False):
+        if not (interop.kind_of(array) or interop.is_host(array) or isinstance(array, TensorSpec)):
+            raise _not_an_array(op, operand, array)
+        operand.check(type(op).__name__, tuple(array.shape), array.dtype)
+    return [*map(interop.spec_of, arrays), *(operand.spec for operand in declared[len(arrays) :])]
+
+
+def _not_an_array(op: Operator, operand: Operand, value: Any) -> Exception:
+    return ArgumentTypeError(
+        f"{label(op, operand)}: expected a NumPy array, a DeviceArray or a torch tensor, "
+        f"got {type(value).__module__}.{type(value).__name__}"
+    )
+
+
+def call(op: Operator, inputs: int, arrays: Sequence[Any]) -> list[TensorSpec]:
+    """Check a call whose first `inputs` arrays are inputs, and return every operand's spec."""
+    try:
+        hash(op)
+    except TypeError as error:
+        raise ArgumentTypeError(
+            f"{type(op).__name__} must be a frozen dataclass with hashable fields ({error})"
+        ) from None
+    count(op, "inputs", op.inputs, inputs)
+    outputs = arrays[inputs:]
+    if outputs:
+        count(op, "outputs", op.outputs, len(outputs))
+    elif read := next((operand for operand in op.outputs if operand.read), None):
+        raise ArgumentError(f"{label(op, read)}: its old values are read, so out= is required")
+    for operand, array in zip(operands(op), arrays, strict=False):
+        kind = interop.kind_of(array)
+        if not (kind or interop.is_host(array)):
+            raise _not_an_array(op, operand, array)
+        if kind and (fault := kind.fault(array)):
+            raise ArgumentError(f"{label(op, operand)}: {fault}")
+    found = specs(op, arrays)
+    for operand, array in zip(op.outputs, outputs, strict=False):
+        writable(label(op, operand), array)
+    return found
+
+
+def writable(what: str, array: Any) -> None:
+    if interop.is_host(array):
+        if not array.flags.writeable:
+            raise ArgumentError(f"{what}: expected a writable array, got a read-only one")
+        spec = TensorSpec(array.shape, array.dtype, [s // array.itemsize for s in array.strides])
+    else:
+        spec = interop.spec_of(array)
+    if spec.may_overlap_itself:
+        raise ArgumentError(
+            f"{what}: expected an address of its own for each element, "
+            f"got strides {spec.strides} for shape {spec.shape}"
+        )
+
+
+def placement(op: Operator, arrays: Sequence[Any], asked: Backend | str | None) -> Backend:
+    """The one device that all of `arrays` are on, which must be the one `asked` for."""
+    backend = None
+    for operand, array in zip(operands(op), arrays, strict=False):
+        kind = interop.kind_of(array)
+        if kind is None:
+            raise ArgumentError(
+                f"{label(op, operand)}: expected a device array, got a NumPy array on the host; "
+                "copy it with backend.to_device()"
+            )
+        found = kind.backend(array)
+        backend = backend or (found if asked is None else as_backend(asked, found.device))
+        # An emulating cpu backend is another Backend on the same memory, but with its own pool.
+        same_device = (found.name, found.device) == (backend.name, backend.device)
+        if found is not backend and (kind is interop.OWN or not same_device):
+            raise ArgumentError(
+                f"{label(op, operand)}: expected an array on {backend}, got one on {found}"
+            )
+    return backend or as_backend(asked)

@@ -1,0 +1,79 @@
+"""One point of an operator's search space."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from .backends.errors import ArgumentTypeError
+
+
+def _freeze(name: str, value: Any) -> Any:
+    if isinstance(value, np.generic):
+        value = value.item()
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, list | tuple):
+        return tuple(_freeze(name, item) for item in value)
+    if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
+        return Config(**value)
+    raise ArgumentTypeError(f"the config parameter {name} must be a JSON value, got {value!r}")
+
+
+class Config(Mapping[str, Any]):
+    """An immutable mapping of JSON values. Parameters read as `config["tile"]` or `config.tile`."""
+
+    __slots__ = ("_hash", "_values")
+    _hash: int
+    _values: dict[str, Any]
+
+    def __init__(self, /, **parameters: Any) -> None:
+        values = {name: _freeze(name, value) for name, value in parameters.items()}
+        object.__setattr__(self, "_values", values)
+        object.__setattr__(self, "_hash", hash(frozenset(values.items())))
+
+    def __getitem__(self, name: str) -> Any:
+        return self._values[name]
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self._values:
+            raise AttributeError(f"{self!r} has no parameter {name!r}")
+        return self._values[name]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise AttributeError("a Config is immutable")
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return self._values == (other._values if isinstance(other, Config) else other)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _from_values, (self._values,)
+
+    def __repr__(self) -> str:
+        return f"Config({', '.join(f'{k}={v!r}' for k, v in self._values.items())})"
+
+
+def _from_values(values: dict[str, Any]) -> Config:
+    return Config(**values)
+
+
+def as_config(config: Any) -> Config:
+    if not (isinstance(config, Mapping) and all(isinstance(key, str) for key in config)):
+        raise ArgumentTypeError(f"config: expected an opkit.Config, got {config!r}")
+    return config if isinstance(config, Config) else Config(**config)
+
+
+def to_json(config: Config) -> str:
+    return json.dumps(config, default=dict, sort_keys=True)

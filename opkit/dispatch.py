@@ -1,0 +1,206 @@
+"""The ways to call an operator. A repeated call is one look-up, pointer patching and the launch."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Hashable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from . import checks, interop, planning, tuning
+from .backends.base import Backend
+from .backends.errors import ArgumentError, ArgumentTypeError
+from .backends.plan import Use
+from .backends.registry import as_backend
+from .backends.stream import Stream
+from .config import as_config
+from .interop import readers, stream_handle
+from .route import Route
+
+if TYPE_CHECKING:
+    from .base import Operator
+
+_known_route = Backend.calls.peek
+# os.environ.get takes a tenth of a launch's time. This is the dictionary behind it.
+_variable = os.environ._data.get  # type: ignore[attr-defined]
+
+
+def _outputs(out: Any) -> tuple[Any, ...]:
+    return tuple(out) if isinstance(out, tuple | list) else () if out is None else (out,)
+
+
+def _read(arrays: Sequence[Any], key: list[Hashable]) -> list[int]:
+    pointers = []
+    for array in arrays:
+        pointer, layout = readers[type(array)](array)
+        pointers.append(pointer)
+        key.append(layout)
+    return pointers
+
+
+def _find(
+    op: Operator,
+    inputs: int | None,
+    arrays: Sequence[Any],
+    stream: Any,
+    backend: Any,
+    mode: Any,
+    config: Any,
+) -> tuple[Route | None, list[int]]:
+    """The route for device arrays, and their addresses. None if it is a call on host arrays.
+
+    With `inputs` None, `arrays` must be all the operands, and on a device.
+    """
+    settings = _variable(b"OPKIT_TUNING"), _variable(b"OPKIT_CACHE_DIR")
+    key = [op, inputs, backend, mode, config, settings]
+    try:
+        pointers = _read(arrays, key)
+        if route := _known_route(tuple(key)):
+            return route, pointers
+    except (KeyError, TypeError, RuntimeError):
+        pass  # a new type of array, or something wrong that the checks will name
+
+    if inputs is None:
+        checks.count(op, "operands", checks.operands(op), len(arrays))
+    specs = checks.call(op, len(op.inputs) if inputs is None else inputs, arrays)
+    if inputs is not None and all(map(interop.is_host, arrays)):
+        return None, []
+    place = checks.placement(op, arrays, backend)
+    config = None if config is None else as_config(config)
+    key = [op, inputs, backend, mode, config, settings]
+    pointers = _read(arrays, key)
+
+    kinds = [interop.kind_of(array) for array in arrays]
+    kind = next((k for k in kinds if k and k is not interop.OWN), interop.OWN)
+    kinds += [kind] * (len(specs) - len(kinds))
+    handle = kind.current_stream(place)() if stream is None else stream_handle(stream, place)
+    capturing, mode = place.is_capturing(handle), tuning.as_mode(mode)
+    special = op.specialize(*specs)
+
+    def build() -> Route:
+        if config is None:
+            chosen = tuning.choose(special, place, mode, may_time=not capturing)
+        else:
+            chosen = planning.valid(special, place.target, config)
+        return Route(special, place, chosen, specs, kind, [k is interop.OWN for k in kinds])
+
+    # A capture may have settled for an untuned config, which later calls must not inherit.
+    return build() if capturing else Backend.calls.get(tuple(key), build), pointers
+
+
+def call(
+    op: Operator,
+    inputs: tuple[Any, ...],
+    out: Any,
+    stream: Any,
+    backend: Any,
+    mode: Any,
+    config: Any,
+) -> Any:
+    arrays = inputs + _outputs(out)
+    route, pointers = _find(op, len(inputs), arrays, stream, backend, mode, config)
+    if route is None:
+        return _call_on_host(op, inputs, _outputs(out), stream, backend, mode, config)
+    if stream is None:
+        return _run(route, arrays, pointers, route.current_stream())
+    handle = stream_handle(stream, route.backend)
+    with route.kind.moved_to(route.backend, handle, arrays):
+        return _run(route, arrays, pointers, handle)
+
+
+def _run(route: Route, arrays: tuple[Any, ...], pointers: list[int], stream: int) -> Any:
+    inputs = route.inputs
+    if len(arrays) == inputs:
+        for make in route.make_outputs:
+            arrays += (output := make(stream),)
+            pointers.append(interop.address_of(output))
+    route.run(arrays, pointers, stream, None)
+    return arrays[-1] if len(arrays) == inputs + 1 else arrays[inputs:]
+
+
+def _call_on_host(
+    op: Operator,
+    inputs: Sequence[Any],
+    outs: Sequence[Any],
+    stream: Any,
+    asked: Any,
+    mode: Any,
+    config: Any,
+) -> Any:
+    backend = stream.backend if asked is None and isinstance(stream, Stream) else as_backend(asked)
+    for i, first in enumerate(outs):
+        if any(np.shares_memory(first, second) for second in outs[:i]):
+            what = checks.label(op, op.outputs[i])
+            raise ArgumentError(f"{what}: expected memory of its own, got another output's")
+
+    def upload(host: Any, read: bool = True) -> Any:
+        if interop.uploads_transposed(host):
+            return upload(host.T, read).T
+        return backend.to_device(host) if read else backend.empty(host.shape, host.dtype)
+
+    results = [upload(out, operand.read) for out, operand in zip(outs, op.outputs, strict=False)]
+    results = results or [backend.empty(o.spec.shape, o.spec.dtype) for o in op.outputs]
+    call(op, tuple(map(upload, inputs)), results, stream, backend, mode, config)
+    hosts = [r.numpy() if r.spec.is_contiguous else r.T.numpy().T for r in results]
+    for out, host in zip(outs, hosts, strict=False):
+        out[...] = host
+    answer = tuple(outs or hosts)
+    return answer[0] if len(answer) == 1 else answer
+
+
+def enqueue(
+    op: Operator, stream: Any, arrays: tuple[Any, ...], workspace: Any, mode: Any, config: Any
+) -> None:
+    route, pointers = _find(op, None, arrays, stream, None, mode, config)
+    assert route
+    if workspace is not None:
+        route.check_workspace(workspace, pointers)
+    handle = route.current_stream() if stream is None else stream_handle(stream, route.backend)
+    with route.kind.moved_to(route.backend, handle, (*arrays, workspace)):
+        route.run(arrays, pointers, handle, workspace)
+
+
+class BoundCall:
+    """An operator tied to its arrays, which it keeps alive. Call it to launch.
+
+    The first launch on a stream other than torch's current one waits for that one. Later launches
+    there do not: ordering them against torch's work is the caller's part, as for any raw kernel.
+    """
+
+    def __init__(
+        self, op: Operator, inputs: tuple[Any, ...], out: Any, stream: Any, mode: Any, config: Any
+    ) -> None:
+        if out is None:
+            raise ArgumentTypeError(f"{type(op).__name__}: bind needs out=, got None")
+        checks.count(op, "inputs", op.inputs, len(inputs))
+        arrays = inputs + _outputs(out)
+        route, self._pointers = _find(op, None, arrays, stream, None, mode, config)
+        assert route
+        self._route, self._stream, self._out = route, stream, out
+        self._arrays = [kind.hold(a) for a in arrays if (kind := interop.kind_of(a))]
+        self._needs_copies = route.needs_copies(self._pointers)
+        self._ready: dict[int, tuple[list[int], list[Use]]] = {}
+
+    def __call__(self, stream: Any = None) -> Any:
+        route = self._route
+        if stream is None:
+            stream = self._stream
+        handle = route.current_stream() if stream is None else stream_handle(stream, route.backend)
+        if ready := self._ready.get(handle):
+            route.plan.run(ready[0], handle, ready[1])
+        else:
+            with route.kind.moved_to(route.backend, handle, self._arrays):
+                self._launch_first(handle)
+        return self._out
+
+    def _launch_first(self, stream: int) -> None:
+        route = self._route
+        if self._needs_copies:
+            route.run(self._arrays, list(self._pointers), stream, None)
+            return
+        workspace = route.backend.pool.allocate(route.workspace_bytes, stream)
+        pointers = [*self._pointers, workspace.pointer]
+        uses = route.uses(self._arrays) + [(workspace, True)] * bool(workspace.nbytes)
+        route.plan.run(pointers, stream, uses)
+        self._ready[stream] = pointers, uses

@@ -1,0 +1,230 @@
+"""Which blocks of a matrix exist."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+from collections.abc import Iterable
+from typing import Any, NoReturn
+
+import numpy as np
+from numpy.typing import NDArray
+
+from . import checks, interop
+from .backends.errors import ArgumentError, ArgumentTypeError
+from .backends.spec import HostArray, as_integer, as_shape, ceil_div
+from .operand import Operand
+
+MAX_BLOCK = 128
+_MAX_INDEX = 2**31 - 1
+
+Indices = NDArray[np.int32]
+
+
+def _is_scipy(matrix: Any) -> bool:
+    return hasattr(matrix, "tocoo")
+
+
+def _matrix(name: str, array: Any) -> HostArray:
+    host = interop.to_host(name, array)
+    if host.dtype.kind not in "biufV" or host.dtype.names:
+        raise ArgumentTypeError(f"{name}: expected a dense array of real numbers, got {host.dtype}")
+    if host.ndim != 2:
+        raise ArgumentError(f"{name}: expected a matrix, got shape {host.shape}")
+    return host
+
+
+def _as_block(block: Any) -> int:
+    if (size := as_integer("block", block, 1)) > MAX_BLOCK:
+        raise ArgumentError(f"block must be at most {MAX_BLOCK}, got {size}")
+    return size
+
+
+def _in_blocks(matrix: HostArray, block: int) -> HostArray:
+    """(block rows, block columns, block, block), padded with zeros."""
+    rows, columns = (ceil_div(size, block) for size in matrix.shape)
+    if matrix.shape != (rows * block, columns * block):
+        padded = np.zeros((rows * block, columns * block), matrix.dtype)
+        padded[: matrix.shape[0], : matrix.shape[1]] = matrix
+        matrix = padded
+    return matrix.reshape(rows, block, columns, block).swapaxes(1, 2)
+
+
+def _frozen(name: str, values: Any) -> Indices:
+    host = interop.to_host(name, values)
+    if host.ndim != 1 or (host.size and host.dtype.kind not in "iu"):
+        raise ArgumentTypeError(
+            f"{name}: expected a vector of integers, got {host.dtype}{host.shape}"
+        )
+    if host.size and not 0 <= host.min() <= host.max() <= _MAX_INDEX:
+        raise ArgumentError(f"{name}: expected 0 to {_MAX_INDEX}, got {host.min()} to {host.max()}")
+    return np.frombuffer(host.astype("<i4").tobytes(), "<i4")  # bytes cannot be made writable
+
+
+class BlockLayout:
+    """The pattern of a block-sparse matrix, in BSR form. It is immutable, and equal by content.
+
+    Block row `i` has blocks in the columns `indices[indptr[i]:indptr[i + 1]]`, which ascend. The
+    values live apart, as an array (blocks, block, block) in that order. Blocks on the bottom and
+    right edges may reach past `shape`.
+    """
+
+    shape: tuple[int, int]
+    block: int
+    indptr: Indices
+    indices: Indices
+
+    def __init__(self, shape: Iterable[int], block: int, indptr: Any, indices: Any) -> None:
+        shape, block = as_shape(shape), _as_block(block)
+        if len(shape) != 2 or max(shape) > _MAX_INDEX:
+            raise ArgumentError(f"shape: expected two sizes up to {_MAX_INDEX}, got {shape}")
+        indptr, indices = _frozen("indptr", indptr), _frozen("indices", indices)
+        vars(self).update(shape=shape, block=block, indptr=indptr, indices=indices)
+        rows, columns = self.grid
+        if len(indptr) != rows + 1:
+            raise ArgumentError(f"indptr: expected {rows + 1} entries, got {len(indptr)}")
+        if indptr[0] != 0 or indptr[-1] != len(indices) or (np.diff(indptr) < 0).any():
+            raise ArgumentError(f"indptr: expected it to rise from 0 to {len(indices)}")
+        if len(indices) and indices.max() >= columns:
+            raise ArgumentError(f"indices: expected values below {columns}, got {indices.max()}")
+        if (disorder := np.diff(self._positions()) <= 0).any():
+            row = self.rows[disorder.argmax()]
+            raise ArgumentError(f"indices: those of block row {row} must ascend with no repeats")
+
+    @classmethod
+    def _from_positions(cls, shape: tuple[int, ...], block: int, sorted_: HostArray) -> BlockLayout:
+        rows, columns = (ceil_div(size, block) for size in shape)
+        indptr = np.searchsorted(sorted_, np.arange(rows + 1) * columns)
+        return cls(shape, block, indptr, sorted_ % max(columns, 1))
+
+    @classmethod
+    def from_mask(
+        cls, mask: Any, block: int = 32, shape: Iterable[int] | None = None
+    ) -> BlockLayout:
+        """From a matrix with one truth value a block. `shape` may cut the last blocks short."""
+        mask, block = _matrix("mask", mask), _as_block(block)
+        shape = tuple(size * block for size in mask.shape) if shape is None else as_shape(shape)
+        if (grid := tuple(ceil_div(size, block) for size in shape)) != mask.shape:
+            raise ArgumentError(
+                f"mask: expected shape {grid} for {shape} in blocks of {block}, got {mask.shape}"
+            )
+        return cls._from_positions(shape, block, np.flatnonzero(mask != 0))
+
+    @classmethod
+    def from_dense(cls, w: Any, block: int = 32) -> BlockLayout:
+        """The blocks of `w` that hold a non-zero."""
+        w, block = _matrix("w", w), _as_block(block)
+        return cls.from_mask(_in_blocks(w != 0, block).any(axis=(2, 3)), block, w.shape)
+
+    @classmethod
+    def from_scipy(cls, matrix: Any, block: int = 32) -> BlockLayout:
+        """The blocks of a SciPy sparse matrix that hold a stored entry, even a zero."""
+        if not _is_scipy(matrix) or matrix.ndim != 2:
+            raise ArgumentTypeError(f"matrix: expected a SciPy sparse matrix, got {type(matrix)}")
+        block, entries = _as_block(block), matrix.tocoo()
+        columns = ceil_div(matrix.shape[1], block)
+        positions = entries.row.astype(np.int64) // block * columns + entries.col // block
+        return cls._from_positions(matrix.shape, block, np.unique(positions))
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        """The number of block rows and block columns."""
+        return ceil_div(self.shape[0], self.block), ceil_div(self.shape[1], self.block)
+
+    @property
+    def blocks(self) -> int:
+        return len(self.indices)
+
+    @property
+    def density(self) -> float:
+        """The share of blocks that exist."""
+        return self.blocks / max(self.grid[0] * self.grid[1], 1)
+
+    @property
+    def values_shape(self) -> tuple[int, int, int]:
+        return self.blocks, self.block, self.block
+
+    @functools.cached_property
+    def rows(self) -> Indices:
+        """The block row of each block, as `indices` is its block column."""
+        return _frozen("rows", np.repeat(np.arange(self.grid[0]), np.diff(self.indptr)))
+
+    @functools.cached_property
+    def digest(self) -> str:
+        header = f"{self.shape} {self.block} ".encode()
+        return hashlib.sha256(header + self.indptr.tobytes() + self.indices.tobytes()).hexdigest()
+
+    def _positions(self) -> NDArray[np.int64]:
+        return self.rows.astype(np.int64) * self.grid[1] + self.indices
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, BlockLayout) and self.digest == other.digest
+
+    def __hash__(self) -> int:
+        return hash(self.digest)
+
+    def __setattr__(self, name: str, value: Any) -> NoReturn:
+        raise AttributeError("a BlockLayout is immutable")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.shape, self.block, self.indptr, self.indices)
+
+    def __repr__(self) -> str:
+        return (
+            f"BlockLayout(shape={self.shape}, block={self.block}, blocks={self.blocks}, "
+            f"density={self.density:.3g})"
+        )
+
+    def pack(self, w: Any, out: Any = None, *, drop: bool = False) -> Any:
+        """The values of `w`, a dense or SciPy matrix. They come back where `w` is, or in `out`.
+
+        A non-zero outside the layout is an error, unless `drop`. Packing is done on the host.
+        """
+        matrix = w if _is_scipy(w) else _matrix("w", w)
+        if matrix.shape != self.shape:
+            raise ArgumentError(f"w: expected shape {self.shape}, got {matrix.shape}")
+        if out is not None:
+            if not (interop.kind_of(out) or interop.is_host(out)):
+                raise ArgumentTypeError(f"out: expected an array, got {type(out).__name__}")
+            Operand("out", self.values_shape, matrix.dtype).check(
+                "pack", tuple(out.shape), out.dtype
+            )
+            checks.writable("out", out)
+        values, outside = self._pack_sparse(w) if _is_scipy(w) else self._pack_dense(matrix)
+        if len(outside) and not drop:
+            raise ArgumentError(
+                f"w has a non-zero in block {tuple(outside[0].tolist())}, which the layout lacks; "
+                "pass drop=True to leave such values out"
+            )
+        return interop.deliver(values, w, out)
+
+    def _pack_dense(self, w: HostArray) -> tuple[HostArray, HostArray]:
+        used = np.asarray(_in_blocks(w != 0, self.block).any(axis=(2, 3)))
+        used[self.rows, self.indices] = False
+        values = _in_blocks(w, self.block)[self.rows, self.indices]
+        return np.ascontiguousarray(values), np.argwhere(used)
+
+    def _pack_sparse(self, w: Any) -> tuple[HostArray, HostArray]:
+        entries = w.tocoo(copy=True)
+        entries.sum_duplicates()
+        (row, y), (column, x) = (
+            np.divmod(entries.row, self.block),
+            np.divmod(entries.col, self.block),
+        )
+        wanted, positions = row.astype(np.int64) * self.grid[1] + column, self._positions()
+        index = np.searchsorted(positions, wanted)
+        inside = np.append(positions, -1)[index] == wanted
+        values = np.zeros(self.values_shape, entries.dtype)
+        values[index[inside], y[inside], x[inside]] = entries.data[inside]
+        return values, np.stack([row, column], axis=1)[~inside & (entries.data != 0)]
+
+    def unpack(self, values: Any) -> Any:
+        """The dense matrix, where `values` is. Device arrays pass through the host."""
+        host = interop.to_host("values", values)
+        if host.shape != self.values_shape:
+            raise ArgumentError(f"values: expected shape {self.values_shape}, got {host.shape}")
+        (rows, columns), block = self.grid, self.block
+        dense = np.zeros((rows, block, columns, block), host.dtype)
+        dense[self.rows, :, self.indices, :] = host
+        dense = dense.reshape(rows * block, columns * block)[: self.shape[0], : self.shape[1]]
+        return interop.deliver(np.ascontiguousarray(dense), values)

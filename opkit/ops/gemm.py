@@ -1,0 +1,120 @@
+"""What all dense matmuls share: the problem, its operands, and the checks of a result."""
+
+from __future__ import annotations
+
+import numbers
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import numpy as np
+
+from ..backends.errors import ArgumentError, ArgumentTypeError
+from ..backends.spec import DType, HostArray, as_integer
+from ..base import Operator
+from ..operand import Operand, Verdict
+from .matrix import Matrix, bucket
+from .product_check import check_product, combine_rows, product_samples
+
+
+def as_flag(name: str, value: Any) -> bool:
+    if not isinstance(value, int | np.bool_ | np.integer) or value not in (0, 1):
+        raise ArgumentTypeError(f"{name} must be True or False, got {value!r}")
+    return bool(value)
+
+
+def _as_scale(name: str, value: Any) -> float:
+    if not isinstance(value, numbers.Real):
+        raise ArgumentTypeError(f"{name} must be a real number, got {value!r}")
+    if not abs(float(value)) <= float(np.finfo(np.float32).max):
+        raise ArgumentError(f"{name} must be finite in float32, got {value!r}")
+    return float(value) + 0.0  # -0.0 equals 0.0, so the two must act alike
+
+
+@dataclass(frozen=True)
+class Gemm(Operator):
+    """`alpha * a @ b + beta * out`, summed in float32.
+
+    `a` is (m, k), or (k, m) with `trans_a`; `b` is (k, n), or (n, k) with `trans_b`. With `batch`,
+    all three have a leading axis of that size. With `beta == 0`, `out` is never read.
+    """
+
+    m: int
+    n: int
+    k: int
+    _: KW_ONLY
+    trans_a: bool = False
+    trans_b: bool = False
+    batch: int | None = None
+    alpha: float = 1.0
+    beta: float = 0.0
+
+    def __post_init__(self) -> None:
+        sizes = ("m", "n", "k") if self.batch is None else ("m", "n", "k", "batch")
+        for names, convert in (
+            (sizes, as_integer),
+            (("trans_a", "trans_b"), as_flag),
+            (("alpha", "beta"), _as_scale),
+        ):
+            for name in names:
+                object.__setattr__(self, name, convert(name, getattr(self, name)))
+
+    @abstractmethod
+    def dtypes(self) -> tuple[DType, DType]:
+        """The dtype of the inputs, and that of the output."""
+
+    @property
+    def batches(self) -> int:
+        return 1 if self.batch is None else self.batch
+
+    def _shape(self, rows: int, columns: int, transposed: bool = False) -> tuple[int, ...]:
+        shape = (columns, rows) if transposed else (rows, columns)
+        return shape if self.batch is None else (self.batch, *shape)
+
+    @property
+    def inputs(self) -> Sequence[Operand]:
+        dtype = self.dtypes()[0]
+        return (
+            Operand("a", self._shape(self.m, self.k, self.trans_a), dtype, layout="any"),
+            Operand("b", self._shape(self.k, self.n, self.trans_b), dtype, layout="any"),
+        )
+
+    @property
+    def outputs(self) -> Sequence[Operand]:
+        shape = self._shape(self.m, self.n)
+        return (Operand("out", shape, self.dtypes()[1], layout="any", read=self.beta != 0),)
+
+    def _matrices(self) -> tuple[Matrix, Matrix, Matrix]:
+        """As they lie in memory: a as (m, k), b as (n, k), and the output."""
+        a, b, out = (Matrix.of(name, self.specs[name]) for name in ("a", "b", "out"))
+        return a.transposed(self.trans_a), b.transposed(not self.trans_b), out
+
+    def _factors(self, a: HostArray, b: HostArray) -> tuple[HostArray, HostArray]:
+        return a.swapaxes(-1, -2) if self.trans_a else a, b.swapaxes(-1, -2) if self.trans_b else b
+
+    def reference(self, *inputs: Any, out: Any = None) -> HostArray:
+        a, b = self._factors(*(np.asarray(x, np.float64) for x in inputs[:2]))
+        product: HostArray = self.alpha * (a @ b)
+        if self.beta and out is None:
+            raise ArgumentError(f"beta is {self.beta}, so the reference needs out=")
+        return product + self.beta * np.asarray(out, np.float64) if self.beta else product
+
+    def samples(self, rng: np.random.Generator) -> Sequence[Sequence[HostArray]]:
+        return product_samples(self.inputs, rng)
+
+    def verify(self, result: Any, *inputs: Any, out: Any = None) -> Verdict:
+        if type(self).reference is not Gemm.reference:  # a subclass computes something else
+            return super().verify(result, *inputs, out=out)
+        a, b = self._factors(*inputs)
+        return check_product(
+            result, a, lambda rows, power: combine_rows(rows, b, power), self.alpha, self.beta, out
+        )
+
+    def tuning_key(self) -> Any:
+        sizes = bucket(self.batches), bucket(self.m), self.n, self.k
+        layouts = [matrix.layout_class for matrix in self._matrices()]
+        return sizes, layouts, [*map(str, self.dtypes())], self.alpha == 0, self.beta == 0
+
+    def num_flops(self) -> int:
+        return 2 * self.batches * self.m * self.n * self.k

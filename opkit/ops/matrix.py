@@ -1,0 +1,115 @@
+"""The host's side of kernels/matrix.h: matmul operands as C++ types and as kernel arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..backends.launch import Pointer, Struct
+from ..backends.spec import ALIGNMENT, TensorSpec
+
+# Kernels step a few tiles past an edge before they test for it, so 32 bits need room to spare.
+_NARROW_LIMIT = 2**30
+_TILE_REACH = 1024
+
+
+@dataclass(frozen=True)
+class Index:
+    """The integer type of a kernel's sizes and offsets."""
+
+    wide: bool
+
+    @classmethod
+    def covering(cls, specs: Iterable[TensorSpec], *counts: int) -> Index:
+        reaches = list(counts)
+        for spec in specs:
+            low, high = spec.extent
+            steps = (
+                abs(s) * _TILE_REACH
+                for s, n in zip(spec.strides[-2:], spec.shape[-2:], strict=True)
+                if n > 1
+            )
+            reaches += [(high - low) // spec.dtype.itemsize, *spec.shape, *steps]
+        return cls(max(reaches) >= _NARROW_LIMIT)
+
+    def __str__(self) -> str:
+        return "int64" if self.wide else "int32"
+
+    def __call__(self, *values: int) -> list[np.generic[Any]]:
+        return [np.int64(value) if self.wide else np.int32(value) for value in values]
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A batch of matrices in memory. As a factor, its rows are the lines and its columns are k."""
+
+    name: str
+    rows: int
+    columns: int
+    strides: tuple[int, int, int]  # of batch, row and column
+    aligned: bool
+    itemsize: int
+
+    @classmethod
+    def of(cls, name: str, spec: TensorSpec) -> Matrix:
+        batches, rows, columns = (1, *spec.shape)[-3:]
+        batch, row, column = (0, *spec.strides)[-3:]
+        strides = batch * (batches > 1), row * (rows > 1), column * (columns > 1)
+        return cls(name, rows, columns, strides, spec.alignment == ALIGNMENT, spec.dtype.itemsize)
+
+    def transposed(self, really: bool = True) -> Matrix:
+        if not really:
+            return self
+        batch, row, column = self.strides
+        strides = batch, column, row
+        return Matrix(self.name, self.columns, self.rows, strides, self.aligned, self.itemsize)
+
+    @property
+    def row_major(self) -> bool:
+        """Whether a row is the better run to walk."""
+        _, row, column = self.strides
+        if 1 in (row, column) or self.rows == self.columns == 1:
+            return column == 1 or row != 1
+        return self.rows == 1 or (self.columns > 1 and abs(column) <= abs(row))
+
+    def access(self, along_rows: bool) -> str:
+        """The `Access` for walking along rows, or else along columns."""
+        walked = self.transposed(not along_rows)
+        batch, slow, fast = walked.strides
+        if fast != 1 and walked.columns > 1:
+            return "kStrided"
+        even = all(stride * self.itemsize % ALIGNMENT == 0 for stride in (batch, slow))
+        return "kVectors" if self.aligned and even else "kContiguous"
+
+    @property
+    def has_vectors_along_k(self) -> bool:
+        return self.row_major and self.access(True) == "kVectors"
+
+    @property
+    def layout_class(self) -> tuple[bool, str]:
+        return self.row_major, self.access(self.row_major)
+
+    def factor_type(self) -> str:
+        along_k, access = self.layout_class
+        return f"Factor<float, Index, {str(along_k).lower()}, {access}>"
+
+    def product_type(self) -> str:
+        return f"Product<float, Index, {self.access(True)}>"
+
+    def factor(self, index: Index) -> Struct:
+        return Struct(Pointer(self.name), *index(*self.strides))
+
+    def product(self, index: Index, alpha: float = 1, beta: float = 0) -> Struct:
+        return Struct(*self.factor(index).fields, np.float32(alpha), np.float32(beta))
+
+
+def tile_grid(rows: int, columns: int, band: int) -> Struct:
+    return Struct(*map(np.uint32, (rows, columns, max(1, min(band, rows)))))
+
+
+def bucket(size: int) -> int:
+    """The power of two that stands for `size` in a tuning key."""
+    return 1 << (size - 1).bit_length() if size else 0

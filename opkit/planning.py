@@ -1,0 +1,77 @@
+"""From an operator and a config to a binary and a launch plan."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from .backends import store
+from .backends.base import Backend
+from .backends.compiler import Compiled, Compiler
+from .backends.errors import ArgumentError, UnavailableError
+from .backends.plan import Plan
+from .backends.target import Target
+from .config import Config, as_config
+from .operand import reason_of
+
+if TYPE_CHECKING:
+    from .base import Operator
+
+
+def require_available(op: Operator, target: Target) -> None:
+    if not (verdict := op.is_available(target)):
+        raise _unavailable(op, target, reason_of(verdict))
+
+
+def _unavailable(op: Operator, target: Target, reason: str) -> Exception:
+    what = f"{type(op).__name__} cannot run on {target}: {reason}"
+    return UnavailableError(what, "use another operator or backend")
+
+
+def search_space(op: Operator, target: Target) -> list[Config]:
+    require_available(op, target)
+    space = list(dict.fromkeys(map(as_config, op.search_space(target))))
+    if not space:
+        raise _unavailable(op, target, "none of its configs fits")
+    return space
+
+
+def valid(op: Operator, target: Target, config: Mapping[str, Any] | None) -> Config:
+    """The search space's own copy of `config`; for None, the heuristic one."""
+    if config is None:
+        require_available(op, target)
+        return as_config(op.heuristics(target))
+    config, space = as_config(config), search_space(op, target)
+    if config not in space:
+        nearest = max(space, key=lambda other: len(other.items() & config.items()))
+        raise ArgumentError(
+            f"config: expected one from {type(op).__name__}.search_space() for {target}, "
+            f"got {config}; the nearest is {nearest}"
+        )
+    return space[space.index(config)]
+
+
+def compile(op: Operator, compiler: Compiler, config: Config) -> Compiled:
+    kernels = [launch.kernel for launch in op.launches(compiler.target, config)]
+    return compiler.compile(op.source(compiler.target, config), kernels)
+
+
+def plan(op: Operator, backend: Backend, config: Config) -> Plan:
+    """The cached `new_plan`."""
+    key = op, config, store.root()
+    found: Plan = backend.plans.get(key, lambda: new_plan(op, backend, config))
+    return found
+
+
+def new_plan(op: Operator, backend: Backend, config: Config) -> Plan:
+    """A plan that runs on the operands' addresses, followed by the workspace's."""
+    target, names = backend.target, [*op.specs, "workspace"]
+    if not any(operand.spec.size for operand in op.outputs):
+        return Plan(backend, "", [], names)
+    constants = op.constants(target, config)
+    if taken := [name for name in constants if name in names]:
+        raise ArgumentError(f"{type(op).__name__}: the constant {taken[0]!r} needs its own name")
+    tables = {name: backend.table(np.asarray(host)) for name, host in constants.items()}
+    return Plan(backend, op.source(target, config), op.launches(target, config), names, tables)

@@ -1,0 +1,158 @@
+"""All that a call needs, worked out once for operands of given kinds and layouts."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from . import checks, interop, planning
+from .backends.array import DeviceArray
+from .backends.base import Backend
+from .backends.dlpack import stand_in
+from .backends.errors import ArgumentError
+from .backends.plan import Use
+from .backends.spec import ALIGNMENT, TensorSpec
+from .backends.strided_copy import copy_plan
+from .config import Config
+
+if TYPE_CHECKING:
+    from .base import Operator
+
+_log = logging.getLogger("opkit")
+
+
+def shares_memory(a: TensorSpec, at_a: int, b: TensorSpec, at_b: int) -> bool:
+    try:
+        views = stand_in(None, at_a, a), stand_in(None, at_b, b)
+        return np.shares_memory(*views, max_work=10_000)  # type: ignore[arg-type]
+    except np.exceptions.TooHardError:
+        return True
+
+
+def _uses(*arrays: tuple[Any, bool]) -> list[Use]:
+    return [(array.allocation, write) for array, write in arrays if isinstance(array, DeviceArray)]
+
+
+class Route:
+    """Runs `op`, already specialised, on arrays laid out as `specs`.
+
+    `kind` decides the stream, and provides new outputs and scratch memory.
+    """
+
+    def __init__(
+        self,
+        op: Operator,
+        backend: Backend,
+        config: Config,
+        specs: Sequence[TensorSpec],
+        kind: interop.Kind,
+        owned: Sequence[bool],
+    ) -> None:
+        self.op, self.backend, self.kind, self.specs = op, backend, kind, specs
+        self.plan = planning.plan(op, backend, config)
+        self.current_stream = kind.current_stream(backend)
+        self.operands = checks.operands(op)
+        self.inputs = inputs = len(op.inputs)
+        self.make_outputs = [kind.allocator(backend, operand.spec) for operand in op.outputs]
+        self.workspace_bytes = op.workspace_bytes(backend.target, config)
+        self.make_workspace = kind.allocator(backend, TensorSpec(self.workspace_bytes, "uint8"))
+        self._owned = [(i, i >= inputs) for i, own in enumerate(owned) if own]
+        self._staged = [i for i, spec in enumerate(op.specs.values()) if spec != specs[i]]
+        for i in self._staged:
+            _log.info("%s: copying it, as the kernel does not take %s", self._label(i), specs[i])
+        self._direct = not (self._staged or self.workspace_bytes)
+        # Operands i and j can only overlap if the distance between them is in an open range.
+        self._ranges = [
+            (i, j, specs[i].extent[0] - specs[j].extent[1], specs[i].extent[1] - specs[j].extent[0])
+            for i, j in itertools.combinations(range(len(specs)), 2)
+            if j >= inputs and specs[i].size and specs[j].size
+        ]
+
+    def _label(self, index: int) -> str:
+        return checks.label(self.op, self.operands[index])
+
+    def uses(self, arrays: Sequence[Any]) -> list[Use]:
+        return [(arrays[i].allocation, write) for i, write in self._owned]
+
+    def run(self, arrays: Sequence[Any], pointers: list[int], stream: int, workspace: Any) -> None:
+        """Queue the operator. It takes over `pointers`, the arrays' addresses."""
+        if self._direct:
+            for i, j, low, high in self._ranges:
+                if low < pointers[j] - pointers[i] < high:
+                    break
+            else:
+                pointers.append(0)
+                self.plan.run(pointers, stream, self.uses(arrays) if self._owned else ())
+                return
+        self._run_with_scratch(list(arrays), pointers, stream, workspace)
+
+    def needs_copies(self, pointers: Sequence[int]) -> bool:
+        return bool(self._overwritten(pointers) or self._staged)
+
+    def _overwritten(self, pointers: Sequence[int]) -> set[int]:
+        """The inputs that share memory with an output."""
+        found = set()
+        for i, j, low, high in self._ranges:
+            near = low < pointers[j] - pointers[i] < high
+            if near and shares_memory(self.specs[i], pointers[i], self.specs[j], pointers[j]):
+                if i >= self.inputs:
+                    raise ArgumentError(
+                        f"{self._label(j)}: expected memory of its own, "
+                        f"got memory that {self.operands[i].name} shares"
+                    )
+                found.add(i)
+        return found
+
+    def _run_with_scratch(
+        self, arrays: list[Any], pointers: list[int], stream: int, workspace: Any
+    ) -> None:
+        copies_back = []
+        for i in sorted(self._overwritten(pointers).union(self._staged)):
+            if i not in self._staged:
+                _log.debug("%s: copying it, as an output overlaps it", self._label(i))
+            spec = self.op.specs[self.operands[i].name]
+            theirs = arrays[i], pointers[i], self.specs[i]
+            arrays[i], pointers[i] = self._scratch_like(spec, stream)
+            ours = arrays[i], pointers[i], spec
+            if i < self.inputs or self.operands[i].read:
+                self._copy(theirs, ours, stream)
+            if i >= self.inputs:
+                copies_back.append((ours, theirs))
+        if workspace is None and self.workspace_bytes:
+            workspace = self.make_workspace(stream)
+        pointers.append(0 if workspace is None else interop.address_of(workspace))
+        written = ((array, i >= self.inputs) for i, array in enumerate([*arrays, workspace]))
+        self.plan.run(pointers, stream, _uses(*written))
+        for ours, theirs in copies_back:
+            self._copy(ours, theirs, stream)
+
+    def _scratch_like(self, spec: TensorSpec, stream: int) -> tuple[Any, int]:
+        start, nbytes = spec.placement
+        owner = self.kind.allocator(self.backend, TensorSpec(nbytes, "uint8"))(stream)
+        return owner, interop.address_of(owner) + start
+
+    def _copy(
+        self, source: tuple[Any, int, TensorSpec], to: tuple[Any, int, TensorSpec], stream: int
+    ) -> None:
+        uses = _uses((source[0], False), (to[0], True))
+        copy_plan(self.backend, source[2], to[2]).run([source[1], to[1]], stream, uses)
+
+    def check_workspace(self, workspace: Any, pointers: Sequence[int]) -> None:
+        kind = interop.kind_of(workspace)
+        if kind is None or kind.backend(workspace) is not self.backend:
+            raise ArgumentError(
+                f"workspace: expected a device array on {self.backend}, got {workspace!r:.80}"
+            )
+        spec, address = kind.spec(workspace), interop.address_of(workspace)
+        if spec != spec.packed() or spec.nbytes < self.workspace_bytes:
+            raise ArgumentError(
+                f"workspace: expected at least {self.workspace_bytes} contiguous bytes aligned to "
+                f"{ALIGNMENT}, got {spec.nbytes} bytes as {spec}"
+            )
+        for operand, other, at in zip(self.operands, self.specs, pointers, strict=True):
+            if shares_memory(spec, address, other, at):
+                raise ArgumentError(f"workspace: it shares memory with operand {operand.name}")

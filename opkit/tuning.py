@@ -1,0 +1,161 @@
+"""Chooses a config: a stored winner, the heuristic one, or the fastest that proves right."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import statistics
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from . import planning, tuning_store
+from .backends.base import Backend
+from .backends.errors import ArgumentError, CompileError, DeviceError, OpkitError, TuningError
+from .backends.plan import Plan
+from .config import Config
+from .timing import Stopwatch
+from .trial import Trial
+from .tuning_store import Candidate, TuningReport
+
+if TYPE_CHECKING:
+    from .base import Operator
+
+_MODES = ("none", "partial", "full", "require")
+_PARTIAL = 8
+# Every candidate runs once. Then those within a factor of the best get more rounds, twice over.
+_HEATS = ((1.3, 4), (1.06, 10))
+_HEAT_SECONDS = 0.05  # a candidate's time in a heat, beyond which its rounds are cut
+
+_log = logging.getLogger("opkit")
+
+
+def as_mode(tuning: Any) -> str:
+    source = "OPKIT_TUNING" if tuning is None else "tuning"
+    mode = os.environ.get("OPKIT_TUNING") or "none" if tuning is None else tuning
+    if mode not in _MODES:
+        raise ArgumentError(f"{source}: expected one of {', '.join(_MODES)}, got {mode!r}")
+    return str(mode)
+
+
+def choose(op: Operator, backend: Backend, mode: str, may_time: bool) -> Config:
+    def is_enough(report: TuningReport | None) -> bool:
+        return report is not None and (mode != "full" or report.mode == "full")
+
+    stored = tuning_store.load(op, backend)
+    has_work = any(operand.spec.size for operand in op.outputs)
+    if mode in ("partial", "full") and may_time and has_work and not is_enough(stored):
+        with backend.timing_lock:  # whoever held it may have tuned this very operator
+            stored = tuning_store.load(op, backend)
+            stored = stored if is_enough(stored) else tune(op, backend, mode)
+    if stored is None and mode == "require" and has_work:
+        raise TuningError(
+            f'tuning is "require", but {op} has no stored result for {backend.device_name}; '
+            'call it once with tuning="full", or use its tune()'
+        )
+    config = stored.winner if stored else planning.valid(op, backend.target, None)
+    _log.debug("%s uses the %s %s", op, "tuned" if stored else "heuristic", config)
+    return config
+
+
+def tune(op: Operator, backend: Backend, mode: str) -> TuningReport:
+    if mode not in ("partial", "full"):
+        raise ArgumentError(f"mode: expected partial or full, got {mode!r}")
+    space = planning.search_space(op, backend.target)
+    if mode == "partial":
+        guess = planning.valid(op, backend.target, None)
+        space = list(dict.fromkeys([guess] * (guess in space) + space))[:_PARTIAL]
+    with backend.timing_lock, _progress(type(op).__name__, 2 * len(space)) as advance:
+        candidates = _contest(op, backend, space, advance)
+    ranked = tuple(sorted(candidates, key=tuning_store.by_speed))
+    report = TuningReport(repr(op), backend.device_name, mode, ranked)
+    if ranked[0].seconds is None:
+        raise TuningError(f"no candidate passed: {report}")
+    for candidate in ranked:
+        if candidate.error:
+            _log.warning("%s failed with %s: %s", op, candidate.config, candidate.error)
+    stored = tuning_store.load(op, backend)
+    if mode == "full" or stored is None or stored.mode != "full":
+        tuning_store.save(op, backend, report)
+        Backend.calls.clear()
+    return report
+
+
+@contextlib.contextmanager
+def _progress(name: str, steps: int) -> Iterator[Callable[[], None]]:
+    if not (sys.stderr and sys.stderr.isatty()):
+        yield lambda: None
+        return
+    from rich.console import Console  # slow to import, and seldom needed
+    from rich.progress import Progress
+
+    with Progress(console=Console(stderr=True), transient=True) as bar:
+        task = bar.add_task(f"Tuning {name}", total=steps)
+        yield lambda: bar.advance(task)
+
+
+def _contest(
+    op: Operator, backend: Backend, space: Sequence[Config], advance: Callable[[], None]
+) -> list[Candidate]:
+    errors: dict[Config, str] = {}
+
+    def build(config: Config) -> Plan | None:
+        try:
+            return planning.new_plan(op, backend, config)
+        except (CompileError, ArgumentError, DeviceError) as error:
+            errors[config] = str(error)
+            return None
+        finally:
+            advance()
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        builds = pool.map(build, space)
+        rng = np.random.default_rng(0)
+        trials = [Trial(op, backend, sample, rng) for sample in op.samples(rng)]
+        plans = {config: plan for config, plan in zip(space, builds, strict=True) if plan}
+    most = max((op.workspace_bytes(backend.target, config) for config in plans), default=0)
+    workspace = backend.empty(most, "uint8")
+
+    runners = {}
+    for config, plan in plans.items():
+        try:
+            checks = (trial.check(plan, workspace) for trial in trials)
+            reason = next((verdict.reason for verdict in checks if not verdict), None)
+        except OpkitError as error:
+            _require_alive(backend, op, config)
+            reason = str(error)
+        if reason is None:
+            runners[config] = trials[0].runner(plan, workspace)
+        else:
+            errors[config] = reason
+        advance()
+    seconds = _race(backend, runners)
+    return [Candidate(config, seconds.get(config), errors.get(config)) for config in space]
+
+
+def _require_alive(backend: Backend, op: Operator, config: Config) -> None:
+    """A bad access ends a GPU's context, and every later candidate would be blamed for it."""
+    try:
+        backend.synchronize()
+    except DeviceError as error:
+        raise DeviceError(f"{op} with {config} left {backend} unusable: {error}") from None
+
+
+def _race(backend: Backend, runners: Mapping[Config, Callable[[], None]]) -> dict[Config, float]:
+    if not runners:
+        return {}
+    stopwatch = Stopwatch(backend)
+    times = dict(zip(runners, stopwatch.time([*runners.values()], 1), strict=True))
+    for factor, most in _HEATS:
+        best = min(map(statistics.median, times.values()))
+        close = [config for config in times if statistics.median(times[config]) <= factor * best]
+        rounds = max(2, min(most, int(_HEAT_SECONDS / max(best, 1e-9))))
+        for config, more in zip(
+            close, stopwatch.time([runners[c] for c in close], rounds), strict=True
+        ):
+            times[config] += more
+    return {config: statistics.median(seconds) for config, seconds in times.items()}

@@ -1,0 +1,95 @@
+"""Tuning results, and where they are kept: per operator, device, compiler and kernel source."""
+
+from __future__ import annotations
+
+import json
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from . import planning
+from .backends import store
+from .backends.base import Backend
+from .backends.compiler import gather_headers
+from .config import Config, to_json
+
+if TYPE_CHECKING:
+    from .base import Operator
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A config with its median time, or with why it failed."""
+
+    config: Config
+    seconds: float | None = None
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class TuningReport:
+    """What the tuner tried, fastest first."""
+
+    operator: str
+    device: str
+    mode: str
+    candidates: tuple[Candidate, ...]
+
+    @property
+    def winner(self) -> Config:
+        return self.candidates[0].config
+
+    def __str__(self) -> str:
+        rows = [
+            f"{'failed':>12}  {c.config}: {c.error}"
+            if c.seconds is None
+            else f"{c.seconds * 1e6:9.1f} us  {c.config}"
+            for c in self.candidates
+        ]
+        return "\n".join([f"{self.operator} on {self.device}, {self.mode} tuning", *rows])
+
+
+def by_speed(candidate: Candidate) -> float:
+    return math.inf if candidate.seconds is None else candidate.seconds
+
+
+# This process's own results, which must outlast a cache that cannot be written.
+_unsaved: dict[Path, TuningReport] = {}
+
+
+def _folder(op: Operator, backend: Backend) -> str:
+    name = f"{type(op).__module__}.{type(op).__qualname__}"
+    device = backend.device_name, backend.target.arch, backend.target.processors
+    key = json.dumps(op.tuning_key(), default=repr, sort_keys=True)
+    return f"tuning/{store.digest(name, key, device, backend.compiler.identity)}"
+
+
+def _name(op: Operator, backend: Backend) -> str:
+    """It covers every config and its source, so a stored winner is valid for whoever finds it."""
+    space = sorted(planning.search_space(op, backend.target), key=to_json)
+    sources = dict.fromkeys(op.source(backend.target, config) for config in space)
+    kernels = store.digest([*map(to_json, space)], gather_headers("\n".join(sources)))
+    return f"{_folder(op, backend)}/{kernels}"
+
+
+def load(op: Operator, backend: Backend) -> TuningReport | None:
+    if not (_unsaved or store.exists(_folder(op, backend))):
+        return None
+    name = _name(op, backend)
+    if report := _unsaved.get(store.root() / name):
+        return report
+    if (entry := store.read(name)) is None:
+        return None
+    saved = entry[0]
+    rows = (Candidate(Config(**c["config"]), c["seconds"], c["error"]) for c in saved["candidates"])
+    return TuningReport(saved["operator"], saved["device"], saved["mode"], tuple(rows))
+
+
+def save(op: Operator, backend: Backend, report: TuningReport) -> None:
+    name = _name(op, backend)
+    rows = [vars(c) | {"config": json.loads(to_json(c.config))} for c in report.candidates]
+    if store.write(name, vars(report) | {"candidates": rows}):
+        _unsaved.pop(store.root() / name, None)
+    else:
+        _unsaved[store.root() / name] = report

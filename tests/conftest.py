@@ -1,0 +1,56 @@
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import opkit
+
+
+def pytest_generate_tests(metafunc):
+    if "backend" in metafunc.fixturenames:
+        metafunc.parametrize("backend", opkit.available_backends(), indirect=True)
+
+
+@pytest.fixture
+def backend(request):
+    return opkit.get_backend(request.param)
+
+
+@pytest.fixture
+def cuda():
+    try:
+        return opkit.get_backend("cuda")
+    except opkit.UnavailableError as error:
+        pytest.skip(f"needs a GPU: {error.reason}")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_settings(tmp_path_factory):
+    """The tests share one cache, which is not the user's."""
+    with pytest.MonkeyPatch.context() as patch:
+        folder = os.environ.get("OPKIT_TEST_CACHE") or tmp_path_factory.mktemp("cache")
+        patch.setenv("OPKIT_CACHE_DIR", str(folder))
+        patch.setenv("PYTHONPATH", os.pathsep.join(map(str, Path(__file__).parents[:2])))
+        for name in ("OPKIT_TUNING", "OPKIT_BACKEND", "OPKIT_COMPILE"):
+            patch.delenv(name, raising=False)
+        yield
+
+
+@pytest.fixture
+def cold_cache(tmp_path, monkeypatch):
+    folder = tmp_path / "cache"
+    monkeypatch.setenv("OPKIT_CACHE_DIR", str(folder))
+    return folder
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture
+def data():
+    if not (folder := os.environ.get("OPKIT_TEST_DATA")):
+        pytest.skip("OPKIT_TEST_DATA does not name the folder of real matrices")
+    return Path(folder)

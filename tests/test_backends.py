@@ -1,0 +1,184 @@
+"""Choosing a backend, its arrays, and the kernel language that all backends run alike."""
+
+import gc
+
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_array_equal
+from support import Scale, Snippet, run_python
+
+import opkit
+from opkit import TensorSpec
+
+T = np.arange(64)
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        ("__shared__ float s[64]; s[t] = in[t]; __syncthreads(); out[t] = s[63 - t];", 63 - T),
+        ("extern __shared__ float s[]; s[t] = in[t]; __syncwarp(); out[t] = s[t ^ 1];", T ^ 1),
+        ("out[t] = opkit::shuffle_xor(in[t], 5);", T ^ 5),
+        ("out[t] = __shfl_sync(~0u, in[t], 3, 8);", T // 8 * 8 + 3),
+        ("out[t] = __shfl_down_sync(~0u, in[t], 2);", np.where(T % 32 < 30, T + 2, T)),
+        ("out[t] = __shfl_up_sync(~0u, in[t], 2);", np.where(T % 32 > 1, T - 2, T)),
+        ("if (t >= 32) return; __syncthreads(); out[t] = 1;", T < 32),
+        ("out[t] = sqrtf(in[t] * in[t]) + fmaxf(0, expf(0.0f)) + min(t, 1);", T + 1 + (T > 0)),
+    ],
+)
+def test_threads_cooperate(backend, body, expected):
+    assert_array_equal(Snippet(body).on_range(backend), expected)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int32"])
+def test_atomics_across_a_three_dimensional_grid(backend, dtype):
+    body = "atomicAdd(out + t, in[blockIdx.y + 7 * blockIdx.z]);"
+    op = Snippet(body, dtype=dtype, grid=(100, 7, 3), block=(4, 8, 2))
+    assert_array_equal(op.on_range(backend), 100 * sum(range(21)))
+
+
+def test_integer_atomics(backend):
+    body = """atomicMax(out, in[t]), atomicMin(out + 1, -in[t]), atomicOr(out + 2, in[t]);
+              if (atomicCAS(out + 3, 0, 7) == 0) atomicSub(out + 4, 1);"""
+    assert Snippet(body, dtype="int32").on_range(backend)[:5].tolist() == [63, -63, 63, 7, -1]
+
+
+def test_clusters_on_cuda(cuda):
+    if "clusters" not in cuda.target.features:
+        pytest.skip("this GPU has no clusters")
+    body = 'int r; asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(r)); out[blockIdx.x] = r;'
+    assert_array_equal(Snippet(body, grid=(64,), cluster=4).on_range(cuda), T % 4)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "__shared__ float s[64]; s[t] = 0; __syncthreads(); s[t] = in[t]; out[t] = s[63 - t];",
+        """float* s = opkit::shared_memory<float>();
+           opkit::copy_async<4>(s + t, in + 63 - t), opkit::commit_copies();
+           opkit::wait_copies<1>(), out[t] = s[t];""",
+    ],
+    ids=["barrier", "wait"],
+)
+def test_the_cpu_backend_does_not_hide_a_missing(body):
+    assert not np.array_equal(Snippet(body).on_range("cpu"), 63 - T)
+
+
+def test_the_cpu_backend_reports_a_deadlock():
+    with pytest.raises(opkit.DeviceError, match="snippet is stuck in block 0"):
+        Snippet("if (t % 2) __syncthreads(); else __syncwarp();").on_range("cpu")
+
+
+def test_an_emulated_target_has_its_wave_size_and_limits():
+    backend = opkit.get_backend("cpu", emulate="gfx942")
+    assert backend.target.shared_bytes_per_block == 65536
+    assert_array_equal(Snippet("out[t] = opkit::shuffle_xor(in[t], 32);").on_range(backend), T ^ 32)
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int8", "float16", ml_dtypes.bfloat16, "uint32", "f8"])
+def test_views_round_trip(backend, dtype):
+    host = (np.arange(120) % 7).reshape(4, 5, 6).astype(dtype)
+    array = backend.to_device(host)
+    for index in (np.s_[...], np.s_[1:, ::-2, 3], np.s_[2, 3, 4], np.s_[None, ..., :0]):
+        assert_array_equal(array[index].numpy(), host[index], strict=True)
+        assert_array_equal(array[index].T.numpy(), host[index].T, strict=True)
+    array[:, ::2].copy_from(array[::-1, :3])
+    host[:, ::2] = host[::-1, :3].copy()
+    assert_array_equal(array.numpy(), host)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.bool, torch.int64])
+def test_dlpack_shares_memory_and_keeps_it_alive(backend, dtype):
+    array = backend.empty((4, 6), dtype)
+    array.copy_from(np.zeros((4, 6), array.dtype))
+    tensor = torch.from_dlpack(array[1:, ::2].T)
+    assert (tensor.dtype, tensor.device.type, tensor.stride()) == (dtype, backend.name, (2, 6))
+    tensor.fill_(1)
+    assert array.numpy().astype(int).sum() == 9
+    assert torch.from_dlpack(array[::-1]).int().sum(1).tolist() == [3, 3, 3, 0]
+    assert torch.from_dlpack(array[:0]).shape == (0, 6)
+    gc.collect()
+    held = backend.memory_stats().in_use
+    del array
+    assert backend.memory_stats().in_use == held
+    del tensor
+    assert backend.memory_stats().in_use < held
+
+
+def test_bad_array_use(backend):
+    array = backend.empty((2, 3), "f4")
+    for action, message in [
+        (lambda: array.copy_from(np.ones(3, "f4")), r"expected shape \(2, 3\), got \(3,\)"),
+        (lambda: array.copy_from(np.ones((2, 3))), "expected dtype float32, got float64"),
+        (lambda: array[[0, 1]], "takes integers, slices"),
+        (lambda: np.asarray(array), r"call .numpy\(\)"),
+        (lambda: backend.empty(-1, "f4"), "at least 0"),
+        (lambda: backend.empty(1, "complex64"), "unsupported dtype"),
+    ]:
+        with pytest.raises(opkit.OpkitError, match=message):
+            action()
+
+
+def test_running_out_of_memory_leaves_the_backend_usable(backend):
+    with pytest.raises(opkit.OutOfMemoryError):
+        backend.empty(2**48, "uint8")
+    assert_array_equal(Scale(64)(T.astype("f4"), backend=backend), 2 * T)
+
+
+def test_specs_ignore_strides_that_are_never_walked():
+    assert TensorSpec((1, 5), torch.float32, (129, 1)) == TensorSpec((1, 5), "float32")
+    assert TensorSpec((0, 5), "f4", (7, 3), 4) == TensorSpec((0, 5), np.float32)
+    assert TensorSpec((3, 5), "f4", (-5, 1)).extent == (-40, 20)
+
+
+def test_choosing_a_backend(monkeypatch):
+    assert opkit.get_backend().name == opkit.available_backends()[0]
+    monkeypatch.setenv("OPKIT_BACKEND", "cpu")
+    assert opkit.get_backend() is opkit.get_backend("cpu")
+    for action, message in [
+        (lambda: opkit.get_backend("metal"), "no backend called 'metal'"),
+        (lambda: opkit.get_backend("cpu", device=1), "only device 0"),
+        (lambda: opkit.get_backend("cpu", emulate="z80"), "emulate: expected one of"),
+        (lambda: opkit.get_backend("cuda", emulate="sm_80"), "has no option emulate"),
+        (lambda: opkit.Target.parse("cuda:sm_9"), "unknown target"),
+    ]:
+        with pytest.raises(opkit.OpkitError, match=message):
+            action()
+
+
+def test_importing_loads_no_extra():
+    code = """
+        import sys, opkit
+        print([m for m in ("cuda", "torch", "scipy", "rich", "pytest") if m in sys.modules])"""
+    assert run_python(code) == "[]"
+
+
+@pytest.mark.parametrize("hardware", [False, True])
+def test_a_gpu_without_its_packages_gets_a_warning(hardware):
+    code = f"""
+        import sys, warnings, opkit
+        from opkit.backends.cuda.driver import CudaBackend
+        sys.modules["cuda.bindings.driver"] = None
+        CudaBackend.has_hardware = lambda: {hardware}
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            print(opkit.get_backend(), opkit.get_backend(), *(w.message for w in caught))"""
+    output = run_python(code)
+    assert output.startswith("cpu cpu")
+    assert output.count("pip install 'cuda-bindings") == hardware
+
+
+def test_a_backend_by_entry_point(tmp_path):
+    (tmp_path / "toy-1.dist-info").mkdir()
+    (tmp_path / "toy-1.dist-info/METADATA").write_text("Name: toy\nVersion: 1\n")
+    points = "[opkit.backends]\ntoy = toy:Toy\nbroken = nowhere:Nothing\n"
+    (tmp_path / "toy-1.dist-info/entry_points.txt").write_text(points)
+    toy = "import opkit\nclass Toy(type(opkit.get_backend('cpu'))):\n    name = 'toy'\n"
+    (tmp_path / "toy.py").write_text(toy)
+    code = """
+        import sys, numpy, opkit, support
+        sys.path.append(sys.argv[1])
+        print(opkit.available_backends()[-2:], support.Scale(2)(numpy.ones(2, "f4"), backend="toy"))
+    """
+    assert run_python(code, tmp_path) == "['cpu', 'toy'] [2. 2.]"

@@ -1,0 +1,57 @@
+import io
+import json
+import runpy
+from pathlib import Path
+
+import pytest
+from rich.console import Console
+
+import opkit
+from opkit.bench import harness, matmul, report
+from opkit.cli import main
+
+ROOT = Path(__file__).parents[1]
+
+
+def test_demo(backend, monkeypatch, capsys):
+    monkeypatch.setenv("OPKIT_BACKEND", backend.name)
+    assert main(["demo"]) == 0
+    output = capsys.readouterr().out
+    assert output.startswith(f"Backend {backend.name}")
+    assert output.count("of NumPy") == 2
+
+
+def test_errors_are_one_line(monkeypatch, capsys):
+    monkeypatch.setenv("OPKIT_BACKEND", "nonesuch")
+    assert main(["demo"]) == 1
+    assert capsys.readouterr().err.startswith("opkit: there is no backend called 'nonesuch'")
+
+
+@pytest.fixture
+def bench():
+    made = harness.Harness(opkit.get_backend("cpu"), "none")
+    made.limits = {"bytes_per_us": 1e4, "float32_flops_per_us": 1e5}
+    return made
+
+
+def test_bench_rows_make_a_table_and_json(bench):
+    rows = [*matmul.dense(bench, [(8, 8, 8)]), *matmul.sparse(bench, 64, 8)]
+    suite = json.loads(json.dumps(report.summarize(rows)))
+    assert [row["speedup"] for row in rows] == [row["peer_us"] / row["opkit_us"] for row in rows]
+    assert suite["geometric_mean"]["speedup"] > 0
+    console = Console(file=io.StringIO(), width=160)
+    console.print(report.table("both", suite))
+    assert "8x8x8 a @ b.T" in console.file.getvalue()
+
+
+def test_bench_refuses_to_time_a_wrong_result(bench):
+    a = bench.randn(8, 8)
+    with pytest.raises(opkit.OpkitError, match="rival is wrong"):
+        bench.contest("case", opkit.Float32SimtMatmul(8, 8, 8), (a, a), a @ a, {"rival": lambda: a})
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("docs/examples/*.py")), ids=lambda p: p.name)
+def test_examples(backend, monkeypatch, capsys, path):
+    monkeypatch.setenv("OPKIT_BACKEND", backend.name)
+    runpy.run_path(str(path), run_name="__main__")
+    assert "agrees with NumPy" in capsys.readouterr().out

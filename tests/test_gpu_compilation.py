@@ -1,0 +1,75 @@
+"""The real GPU compiler, which needs no GPU."""
+
+import itertools
+import os
+
+import numpy as np
+import pytest
+from support import Snippet, in_parallel
+
+import opkit
+from opkit import BlockLayout, BlockSparseDot, Float32SimtMatmul, Target
+
+
+@pytest.fixture(params=["cuda:sm_80", "cuda:sm_90a"])
+def target(request):
+    try:
+        Snippet("").compile(request.param)
+    except opkit.UnavailableError as error:
+        if os.environ.get("CI"):
+            raise
+        pytest.skip(str(error))
+    return Target.parse(request.param)
+
+
+def assert_no_spills(ops, target):
+    distinct = {op.source(target, op.heuristics(target)): op for op in ops}.values()
+    for op, built in zip(
+        distinct, in_parallel(lambda op: op.compile(target), distinct), strict=True
+    ):
+        assert built.binary.startswith(b"\x7fELF")
+        for used in built.kernels.values():
+            assert used.registers > 0
+            assert used.spill_bytes == 0, (op, op.heuristics(target))
+
+
+def test_dense_heuristic_configs_do_not_spill(target):
+    shapes = [(n, n, n) for n in (64, 512, 1024, 2048, 4096)]
+    shapes += [(4095, 4097, 4093), (8192, 768, 3072), (16, 4096, 4096), (4096, 32, 4096)]
+    shapes += [(1, 8192, 8192), (8192, 4, 8192), (256, 256, 65536), (2**22, 512, 512)]
+    cases = itertools.product(shapes, (False, True), (False, True))
+    assert_no_spills([Float32SimtMatmul(*s, trans_a=a, trans_b=b) for s, a, b in cases], target)
+
+
+def test_sparse_heuristic_configs_do_not_spill(target, rng):
+    layouts = [
+        BlockLayout.from_mask(rng.random((4096 // block,) * 2) < 0.25, block)
+        for block in (3, 16, 32, 48, 64, 128)
+    ]
+    cases = itertools.product(layouts, (16, 4096), (False, True))
+    assert_no_spills([BlockSparseDot(m, layout, transpose=t) for layout, m, t in cases], target)
+
+
+def test_the_report_shows_spills_and_static_shared_memory(target):
+    class Cramped(Snippet):
+        def source(self, target, config):
+            text = super().source(target, config)
+            return text.replace("void snippet", "void __launch_bounds__(1024, 2) snippet")
+
+    loads = "".join(f"const float v{i} = ((volatile float*)in)[{i}];" for i in range(64))
+    stores = "".join(f"((volatile float*)out)[{i}] = v{i};" for i in range(64))
+    shared = "__shared__ float s[64]; s[t] = in[t]; __syncthreads(); out[t] = s[t ^ 1];"
+    used = Cramped(loads + stores + shared).compile(target).kernels["snippet"]
+    assert (used.registers, used.shared_bytes) == (32, 256)
+    assert used.spill_bytes > 0
+
+
+def test_a_missing_kernel_is_a_compile_error(target):
+    class Misnamed(Snippet):
+        def launches(self, target, config):
+            return [opkit.Launch("other", 1, 1)]
+
+    with pytest.raises(opkit.CompileError, match='no extern "C" kernel other'):
+        Misnamed("").compile(target)
+    with pytest.raises(ValueError, match="C identifier"):
+        opkit.Launch("a(); b", 1, np.int64(1))

@@ -1,0 +1,272 @@
+"""The base class: values, calls and their errors, through operators that a user could write."""
+
+import copy
+import logging
+import pickle
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_array_equal
+from support import Scale, Snippet, integers
+
+import opkit
+from opkit import Config, Float32SimtMatmul, Launch, Operand, Pointer, Struct, TensorSpec
+
+X = np.arange(100, dtype="f4")
+LAYOUT = opkit.BlockLayout.from_mask(np.eye(2), 4)
+
+
+@dataclass(frozen=True)
+class Accumulate(opkit.Operator):
+    """Two outputs, one of them read, with a constant, a workspace, a struct and two launches."""
+
+    n: int
+
+    @property
+    def inputs(self):
+        return [Operand("x", self.n, "float32")]
+
+    @property
+    def outputs(self):
+        return [Operand("total", self.n, "float32", read=True), Operand("flipped", self.n, "int32")]
+
+    def constants(self, target, config):
+        return {"order": np.arange(-1, self.n, dtype="i4")[::-1]}
+
+    def workspace_bytes(self, target, config):
+        return 4 * self.n + 16
+
+    def source(self, target, config):
+        return """
+        struct Job { char shift; const int* order; short sign; int* flipped; };
+        extern "C" __global__ void first(const float* x, float* total, float* kept) {
+          total[threadIdx.x] += kept[threadIdx.x] = x[threadIdx.x];
+        }
+        extern "C" __global__ void second(Job job, const float* kept) {
+          job.flipped[threadIdx.x] = job.sign * int(kept[job.order[threadIdx.x]]) + job.shift;
+        }"""
+
+    def launches(self, target, config):
+        kept = Pointer("workspace", 16)
+        job = Struct(np.int8(1), Pointer("order"), np.int16(-1), Pointer("flipped"))
+        return [
+            Launch("first", 1, self.n, [Pointer("x"), Pointer("total"), kept]),
+            Launch("second", 1, self.n, [job, kept]),
+        ]
+
+    def reference(self, x, out=None):
+        return out[0] + x, 1 - x[::-1].astype("i4")
+
+
+@pytest.mark.parametrize(
+    "op", [Scale(5), Float32SimtMatmul(2, 3, 4, beta=1), opkit.BlockSparseDot(3, LAYOUT)]
+)
+def test_an_operator_is_an_immutable_value(op):
+    special = op.specialize(*(TensorSpec(s.shape, s.dtype, alignment=4) for s in op.specs.values()))
+    for original in (op, special):
+        for twin in original.clone(), pickle.loads(pickle.dumps(original)), copy.deepcopy(original):
+            assert twin == original
+            assert hash(twin) == hash(original)
+            assert twin.specs == original.specs
+    with pytest.raises(AttributeError):
+        op._layouts = None
+
+
+def test_clone_keeps_layouts_only_while_they_apply():
+    op = Float32SimtMatmul(2, 3, 4)
+    special = op.specialize(np.ones((4, 2), "f4").T, TensorSpec((4, 3), "f4"))
+    assert special != op
+    assert special.clone(alpha=2).specs["a"].strides == (1, 2)
+    assert special.clone(m=5) == Float32SimtMatmul(5, 3, 4)
+    assert special.specialize(*op.specs.values()) == op
+    with pytest.raises(ValueError, match="no field 'rows'"):
+        op.clone(rows=1)
+
+
+def test_a_config_is_an_immutable_json_mapping():
+    config = Config(tile=[1, np.int64(2)], inner={"a": None})
+    assert config == Config(inner={"a": None}, tile=(1, 2)) == pickle.loads(pickle.dumps(config))
+    assert {config: 1}[copy.deepcopy(config)] == 1
+    assert config.tile == config["tile"] == (1, 2)
+    with pytest.raises(AttributeError):
+        config.tile = 3
+    with pytest.raises(TypeError, match="tile must be a JSON value"):
+        Config(tile={1})
+
+
+def test_results_are_of_the_inputs_kind(backend):
+    op = Scale(100)
+    assert_array_equal(op(X, backend=backend), 2 * X)
+    assert_array_equal(op(backend.to_device(X)).numpy(), 2 * X)
+    tensor = torch.tensor(X, device=backend.name)
+    assert torch.equal(op(tensor), 2 * tensor)
+    out = torch.empty_like(tensor)
+    assert op(backend.to_device(X), out=out) is out
+    assert torch.equal(out, 2 * tensor)
+
+
+def test_numpy_views_in_and_out(backend, rng):
+    a, b = integers(rng, 12, 9).T, np.broadcast_to(integers(rng, 7), (12, 7))
+    whole = np.zeros((20, 20), "f4")
+    for out in whole[1:10, :14:2], np.zeros((7, 9), "f4").T:
+        assert Float32SimtMatmul(9, 7, 12)(a, b, out=out, backend=backend) is out
+        assert_array_equal(out, a @ b)
+    whole[1:10, :14:2] = 0
+    assert not whole.any()
+
+
+@pytest.mark.parametrize("tuning", ["none", "full"])
+def test_all_hooks_together(backend, tuning):
+    out = X.copy(), np.zeros(100, "i4")
+    total, flipped = Accumulate(100)(X, out=out, backend=backend, tuning=tuning)
+    assert_array_equal(total, 2 * X)
+    assert_array_equal(flipped, 1 - X[::-1])
+
+
+def test_layouts_that_the_kernel_does_not_take_are_copied_and_logged(backend, caplog):
+    x, total = backend.to_device(X), backend.to_device(np.ones(101, "f4"))
+    flipped = backend.to_device(np.zeros(200, "i4"))
+    with caplog.at_level(logging.INFO, "opkit"):
+        Accumulate(100)(x[::-1], out=(total[1:], flipped[::2]))
+    assert_array_equal(total.numpy(), [1, *X[::-1] + 1])
+    assert_array_equal(flipped.numpy().reshape(-1, 2).T, [1 - X, 0 * X])
+    assert caplog.text.count("copying it") == 3
+
+
+def test_an_output_that_overlaps_an_input_gets_numpys_answer(backend):
+    whole = backend.to_device(np.arange(5004, dtype="f4"))
+    Scale(5000)(whole[:5000], out=whole[4:])
+    assert_array_equal(whole.numpy()[4:], 2 * np.arange(5000))
+
+
+def test_interleaved_operands_are_not_copied(backend, rng):
+    host = integers(rng, 8, 24)
+    whole = backend.to_device(host)
+    backend.trim()
+    Float32SimtMatmul(8, 8, 8)(whole[:, :8], whole[:, 8:16], out=whole[:, 16:])
+    stats = backend.memory_stats()
+    assert stats.peak == stats.in_use
+    assert_array_equal(whole.numpy()[:, 16:], host[:, :8] @ host[:, 8:16])
+
+
+def test_enqueue_with_the_callers_workspace(backend):
+    op, stream = Accumulate(100), backend.stream()
+    arrays = [backend.to_device(host) for host in (X, X, X.astype("i4"))]
+    workspace = backend.empty(104, "f4")
+    assert op.enqueue(stream, *arrays, workspace=workspace) is None
+    assert_array_equal(workspace.numpy()[4:], X)
+    for bad, message in (
+        (workspace[:100], "at least 416 contiguous bytes"),
+        (np.empty(200), "expected a device array"),
+    ):
+        with pytest.raises(ValueError, match=f"workspace: .*{message}"):
+            op.enqueue(stream, *arrays, workspace=bad)
+    with pytest.raises(ValueError, match="shares memory with operand x"):
+        op.enqueue(stream, workspace[:100], *arrays[1:], workspace=workspace)
+    with pytest.raises(TypeError, match=r"expected 3 operands \(x, total, flipped\), got 1"):
+        op.enqueue(stream, arrays[0])
+    with pytest.raises(ValueError, match="x: expected a device array"):
+        op.enqueue(stream, X, X.copy(), X.astype("i4"))
+    assert_array_equal(arrays[1].numpy(), 2 * X)
+
+
+@pytest.mark.parametrize("step", [1, -1])
+def test_a_bound_call_sees_new_data_and_outlives_the_caches(backend, step):
+    x, total, flipped = (backend.to_device(host) for host in (X, 0 * X, X.astype("i4")))
+    bound = Accumulate(100).bind(x[::step], out=(total, flipped))
+    assert_array_equal(total.numpy(), 0)
+    bound()
+    backend.trim()
+    x.copy_from(3 * X)
+    stream = backend.stream()
+    for _ in range(2):
+        bound(stream=stream)
+    assert_array_equal(total.numpy(), 7 * X[::step])
+    assert_array_equal(flipped.numpy(), 1 - 3 * X[::-step])
+
+
+def test_prepare_leaves_nothing_to_compile(backend, cold_cache, monkeypatch):
+    op = Scale(100)
+    op.prepare(backend)
+    monkeypatch.setattr(backend.compiler, "compile", None)
+    assert_array_equal(op(X, backend=backend), 2 * X)
+
+
+def test_bad_calls_name_the_operand_and_write_nothing(backend):
+    op, ones = Float32SimtMatmul(2, 4, 3), np.ones((4, 4), "f4")
+    a, b, out = ones[:2, :3], ones[:3], np.zeros((2, 4), "f4")
+    tensors = [torch.tensor(host, device=backend.name) for host in (a, b, out)]
+    spread = np.lib.stride_tricks.as_strided(out, (2, 4), (0, 4))
+    elsewhere = opkit.get_backend("cpu", emulate="sm_80")
+    for inputs, options, error, message in [
+        ((a,), {}, TypeError, r"expected 2 inputs \(a, b\), got 1"),
+        ((a, b, out), {"out": None}, TypeError, "expected 2 inputs"),
+        ((a, ones), {}, ValueError, r"operand b: expected shape \(3, 4\), got \(4, 4\)"),
+        ((a.astype("f8"), b), {}, TypeError, "operand a: expected dtype float32, got float64"),
+        ((a.astype(">f4"), b), {}, TypeError, "operand a: expected dtype float32, got >f4"),
+        ((a.tolist(), b), {}, TypeError, "operand a: expected a NumPy array.*list"),
+        ((a, b), {"out": ones}, ValueError, r"operand out: expected shape \(2, 4\)"),
+        ((a, b), {"out": np.broadcast_to(out, (2, 4))}, ValueError, "out: .*read-only"),
+        ((a, b), {"out": spread}, ValueError, r"out: .*strides \(0, 1\)"),
+        ((a, b), {"config": Config(tile=7)}, ValueError, r"config: .*got Config\(tile=7\)"),
+        ((a, b), {"config": 3}, TypeError, "config: expected an opkit.Config"),
+        ((a, b), {"tuning": "fast"}, ValueError, "tuning: expected one of none"),
+        ((a, b), {"stream": 7}, TypeError, "stream: expected"),
+        ((a, b), {"stream": elsewhere.stream()}, ValueError, "stream: .*got one on cpu:sm_80"),
+        ((tensors[0], b), {}, ValueError, "operand b: expected a device array"),
+        ((tensors[0], elsewhere.to_device(b)), {"out": None}, ValueError, "b: .*on cpu:sm_80"),
+        ((tensors[0].to("meta"), tensors[1]), {}, ValueError, "operand a: .*meta"),
+        ((tensors[0].to_sparse(), tensors[1]), {}, ValueError, "operand a: expected a strided"),
+        ((tensors[0].clone().requires_grad_(), tensors[1]), {}, ValueError, "a: it requires grad"),
+        (tensors[:2], {"out": tensors[2][:1].expand(2, 4)}, ValueError, "address of its own"),
+    ]:
+        with pytest.raises(error, match=message) as caught:
+            op(*inputs, **{"out": out, "backend": backend} | options)
+        assert isinstance(caught.value, opkit.OpkitError)
+    assert not out.any()
+    assert not tensors[2].any()
+    with pytest.raises(ValueError, match="out= is required"):
+        op.clone(beta=1)(a, b, backend=backend)
+
+
+def test_outputs_must_not_share_memory(backend):
+    x, out = torch.tensor(X, device=backend.name), torch.zeros(100, device=backend.name)
+    with pytest.raises(ValueError, match="flipped: expected memory of its own"):
+        Accumulate(100)(x, out=(out, out.view(torch.int32)))
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"arguments": (Pointer("in"),)}, "takes 2 arguments, but its launch has 1"),
+        ({"arguments": (Pointer("in"), np.int32(1))}, "parameter 1 of kernel snippet has 8 bytes"),
+        ({"arguments": (Pointer("in"), 5)}, "5 has no C type"),
+        ({"arguments": (Pointer("in"), Pointer("y"))}, "'y', which is none of in, out"),
+        ({"block": (2048,)}, "2048 threads a block"),
+        ({"grid": (1, 65536)}, "the grid"),
+        ({"cluster": 2}, "clusters of"),
+        ({"grid": [1]}, "hashable fields"),
+    ],
+)
+def test_a_bad_launch_is_refused(backend, fields, message):
+    with pytest.raises(opkit.OpkitError, match=message):
+        Snippet("out[t] = 1;", **fields).on_range(backend)
+
+
+def test_a_compile_error_carries_the_log(backend):
+    with pytest.raises(opkit.CompileError) as caught:
+        Snippet("out[t] = nonesuch;").on_range(backend)
+    assert "nonesuch" in caught.value.log
+    assert pickle.loads(pickle.dumps(caught.value)).log == caught.value.log
+
+
+def test_an_unavailable_operator_says_why(backend):
+    class Picky(Scale):
+        def is_available(self, target):
+            return opkit.Verdict("it needs a wider wave")
+
+    with pytest.raises(opkit.UnavailableError, match="it needs a wider wave") as caught:
+        Picky(100)(X, backend=backend)
+    assert caught.value.remedy

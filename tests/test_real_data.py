@@ -1,0 +1,57 @@
+"""Matrices, masks and shapes from real programs. OPKIT_TEST_DATA names their folder."""
+
+import csv
+
+import numpy as np
+import pytest
+import scipy.io
+import torch
+from support import in_parallel
+
+from opkit import BlockLayout, BlockSparseDot, Float32SimtMatmul
+
+
+@pytest.mark.parametrize("name", ["pyamg_bar", "pyamg_ldg_diffusion", "bcsstk13"])
+@pytest.mark.parametrize("block", [3, 16, 32])
+def test_finite_element_matrices(backend, data, rng, name, block):
+    matrix = scipy.io.mmread(data / f"{name}.mtx").tocsr().astype("f4")
+    if matrix.shape[0] % block == 0:
+        matrix = matrix.tobsr((block, block))
+        assert name != "pyamg_ldg_diffusion" or not matrix.has_sorted_indices
+    layout = BlockLayout.from_scipy(matrix, block)
+    x = rng.standard_normal((19, matrix.shape[0]), "f4")
+    for transpose in (False, True):
+        out = BlockSparseDot(19, layout, transpose=transpose)(
+            x, layout.pack(matrix), backend=backend
+        )
+        w = (matrix.T if transpose else matrix).astype("f8")
+        assert (np.abs(out - x @ w) <= 2e-6 * (np.abs(x) @ abs(w))).all()
+
+
+def test_bert_masks(backend, data, rng):
+    masks = np.load(data / "bert_base_block32.npz")
+    assert len(masks) == 72
+    m = 8 if backend.name == "cpu" else 300
+    for mask in masks.values():
+        layout = BlockLayout.from_mask(mask, 32)
+        values = rng.standard_normal(layout.values_shape, "f4")
+        x = rng.standard_normal((m, layout.shape[1]), "f4")
+        out = BlockSparseDot(m, layout, transpose=True)(x, values, backend=backend)
+        np.testing.assert_allclose(out, x @ layout.unpack(values).T.astype("f8"), atol=1e-3)
+
+
+def test_deepbench_agrees_with_cublas(cuda, data):
+    with open(data / "deepbench_gemm.csv") as file:
+        rows = [{k: int(v) for k, v in row.items() if k != "set"} for row in csv.DictReader(file)]
+    assert len(rows) == 248
+    # The file is in cuBLAS's column-major terms.
+    ops = [
+        Float32SimtMatmul(r["n"], r["m"], r["k"], trans_a=r["trans_b"], trans_b=r["trans_a"])
+        for r in rows
+    ]
+    in_parallel(lambda op: op.prepare(cuda), ops)
+    for op in ops:
+        a, b = (torch.randn(operand.spec.shape, device="cuda") for operand in op.inputs)
+        expected = (a.T if op.trans_a else a) @ (b.T if op.trans_b else b)
+        assert (op(a, b) - expected).abs().max() < 1e-4 * op.k**0.5, op
+    torch.cuda.empty_cache()

@@ -1,0 +1,191 @@
+import dataclasses
+import os
+import pty
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+from support import Scale, integers, run_python
+
+import opkit
+from opkit import Config, Float32SimtMatmul, TensorSpec, tuning
+
+X = np.arange(1000, dtype="f4")
+
+pytestmark = pytest.mark.usefixtures("cold_cache")
+
+
+@pytest.fixture
+def contests(monkeypatch):
+    """The search spaces that have been timed."""
+    seen, original = [], tuning._contest
+    monkeypatch.setattr(tuning, "_contest", lambda *a: seen.append(a[2]) or original(*a))
+    return seen
+
+
+def test_modes(backend, contests):
+    op = Scale(1000)
+    with pytest.raises(opkit.TuningError, match="no stored result"):
+        op(X, backend=backend, tuning="require")
+    for mode, count in ("none", 0), ("partial", 1), ("require", 1), ("full", 2), ("partial", 2):
+        assert_array_equal(op(X, backend=backend, tuning=mode), 2 * X)
+        assert len(contests) == count
+
+
+def test_the_environment_sets_the_default(backend, monkeypatch):
+    x = backend.to_device(X)
+    Scale(1000)(x)
+    for value, message in ("require", "no stored result"), ("ful", "OPKIT_TUNING: expected"):
+        monkeypatch.setenv("OPKIT_TUNING", value)
+        with pytest.raises(opkit.OpkitError, match=message):
+            Scale(1000)(x)
+
+
+def test_calls_switch_to_a_stored_winner(backend):
+    launched = []
+
+    class Watched(Scale):
+        def heuristics(self, target):
+            return Config(threads=32, flaw=None)
+
+        def launches(self, target, config):
+            launched.append(config)
+            return super().launches(target, config)
+
+    op, x = Watched(1000), backend.to_device(X)
+    op(x)
+    assert launched[-1].threads == 32
+    winner = op.tune(backend).winner
+    launched.clear()
+    op(x)
+    assert launched == [winner]
+
+
+def test_flawed_candidates_never_win_and_are_reported(backend, caplog):
+    op = Scale(1000, flaws=("wrong", "half", "clobbers", "syntax"))
+    report = op.tune(backend)
+    assert report.winner.flaw is None
+    assert [c.config.flaw for c in report.candidates if c.seconds] == [None, None]
+    errors = {c.config.flaw: c.error for c in report.candidates}
+    assert "1000 of 1000 values of y are wrong" in errors["wrong"]
+    assert "500 of 1000 values of y are wrong" in errors["half"]
+    assert errors["clobbers"] == "it wrote to an input"
+    assert "undeclared" in errors["syntax"]
+    assert "wrote to an input" in str(report)
+    assert "wrote to an input" in caplog.text
+    assert opkit.tuning_store.load(op, backend) == report
+
+
+def test_nothing_is_stored_when_all_fail(backend, cold_cache):
+    class Hopeless(Scale):
+        def reference(self, x, out=None):
+            return x + 1
+
+    with pytest.raises(opkit.TuningError, match="no candidate passed"):
+        Hopeless(1000).tune(backend)
+    assert not (cold_cache / "tuning").exists()
+
+
+def test_tuning_applies_an_operator_once(backend, rng):
+    x = backend.to_device(X)
+    Scale(1000)(x, out=x, tuning="full")
+    assert_array_equal(x.numpy(), 2 * X)
+
+    a, b, c = integers(rng, 20, 64), integers(rng, 64, 24), integers(rng, 20, 24)
+    out = backend.to_device(c)
+    op = Float32SimtMatmul(20, 24, 64, beta=1)
+    op(backend.to_device(a), backend.to_device(b), out=out, tuning="partial")
+    assert_array_equal(out.numpy(), a @ b + c)
+
+
+def test_built_ins_pass_their_own_check_in_odd_layouts(backend):
+    a, b = TensorSpec((2, 9, 300), "f4", (0, -1, 0), 4), TensorSpec((2, 300, 7), "f4", (7, 0, 1))
+    dense = Float32SimtMatmul(9, 7, 300, batch=2, alpha=0.1, beta=-3).specialize(a, b)
+    sparse = opkit.BlockSparseDot(9, opkit.BlockLayout.from_mask(np.tri(3), 6, (17, 16)))
+    for op in dense, sparse:
+        report = op.tune(backend, "partial")
+        assert 1 < len(report.candidates) <= 8
+        assert [c.error for c in report.candidates if c.error] == []
+
+
+def test_a_result_serves_nearby_sizes_and_similar_masks(backend, contests):
+    masks = np.eye(4), np.eye(4)[::-1]
+    ops = [opkit.BlockSparseDot(m, opkit.BlockLayout.from_mask(masks[m % 2], 8)) for m in (20, 29)]
+    for op in ops:
+        inputs = [np.ones(operand.spec.shape, "f4") for operand in op.inputs]
+        assert_array_equal(op(*inputs, backend=backend, tuning="full"), 8)
+    assert len(contests) == 1
+    keys = [Float32SimtMatmul(m, 8, 8, alpha=m).tuning_key() for m in (100, 120, 500)]
+    assert keys[0] == keys[1] != keys[2]
+
+
+@pytest.mark.parametrize("change", ["compiler", "device", "source", "header", "search space"])
+def test_a_stored_winner_is_a_miss_after_a_change(backend, monkeypatch, tmp_path, change):
+    header = tmp_path / "mine.h"
+    header.write_text("// one")
+    op = Scale(1000, prelude=f'#include "{header}"')
+    op.tune(backend)
+    op(X, backend=backend, tuning="require")
+    source, space = Scale.source, op.search_space(backend.target)
+    if change == "compiler":
+        newer = type("Newer", (type(backend.compiler),), {"identity": "newer"})
+        monkeypatch.setattr(backend, "compiler", newer(backend.target))
+    elif change == "device":
+        monkeypatch.setattr(backend, "device_name", "another")
+    elif change == "source":
+        monkeypatch.setattr(Scale, "source", lambda *arguments: source(*arguments) + "\n")
+    elif change == "header":
+        header.write_text("// two")
+    else:
+        monkeypatch.setattr(
+            Scale, "search_space", lambda *_: [*space, Config(threads=1, flaw=None)]
+        )
+    backend.trim()
+    with pytest.raises(opkit.TuningError):
+        op(X, backend=backend, tuning="require")
+
+
+def test_another_process_neither_tunes_nor_compiles(backend):
+    Scale(1000).tune(backend)
+    code = """
+        import numpy, support
+        print(support.Scale(1000)(numpy.ones(1000, "f4"), tuning="require").sum())"""
+    assert run_python(code, OPKIT_BACKEND=backend.name, OPKIT_COMPILE="never") == "2000.0"
+
+
+def test_eight_threads_tune_once(backend, contests):
+    gate = threading.Barrier(8)
+
+    def work(i):
+        gate.wait()
+        return Scale(1000)(X + i, backend=backend, tuning="full")
+
+    with ThreadPoolExecutor(8) as pool:
+        assert_array_equal(list(pool.map(work, range(8))), 2 * (X + np.arange(8)[:, None]))
+    assert len(contests) == 1
+
+
+def test_a_subclass_with_its_own_reference_is_verified_by_it(rng):
+    @dataclasses.dataclass(frozen=True)
+    class Rectified(Float32SimtMatmul):
+        def reference(self, a, b, out=None):
+            return np.maximum(super().reference(a, b), 0)
+
+    op = Rectified(5, 6, 7)
+    a, b = op.samples(rng)[0]
+    assert op.verify(np.maximum(a @ b, 0), a, b)
+    assert not op.verify(a @ b, a, b)
+
+
+def test_a_progress_bar_shows_only_on_a_terminal():
+    command = [sys.executable, "-c", "import support; support.Scale(9).tune('cpu')"]
+    assert subprocess.run(command, capture_output=True, check=True).stderr == b""
+    screen, terminal = pty.openpty()
+    subprocess.run(command, stderr=terminal, check=True, env=os.environ | {"TERM": "xterm"})
+    assert b"Tuning Scale" in os.read(screen, 4096)
+    os.close(screen)
+    os.close(terminal)
