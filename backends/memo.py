@@ -36,12 +36,15 @@ class Memo(Generic[V]):
             value = self.peek(key)
             if value is None:
                 value = build()
-            with self._lock:
-                self._values[key] = value
-                self._values.move_to_end(key)
-                if len(self._values) > self._limit:
-                    self._values.popitem(last=False)
+            self.put(key, value)
         return value
+
+    def put(self, key: Hashable, value: V) -> None:
+        with self._lock:
+            self._values[key] = value
+            self._values.move_to_end(key)
+            if len(self._values) > self._limit:
+                self._values.popitem(last=False)
 
     def clear(self) -> None:
         with self._lock:

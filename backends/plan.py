@@ -7,7 +7,7 @@ import functools
 import itertools
 import weakref
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from .compiler import Compiled
@@ -73,12 +73,18 @@ class _Frame:
         ctypes.memmove(self._buffer, template, len(template))
         base = ctypes.addressof(self._buffer)
         self._lists = [(ctypes.c_void_p * len(at))(*(base + a for a in at)) for *_, at in steps]
-        self.words = memoryview(self._buffer).cast("B").cast("Q")
+        self._words = memoryview(self._buffer).cast("B").cast("Q")
         self.pointers: list[int] | None = None
         self.launchers = [
             kernel.launcher(launch, ctypes.addressof(arguments))
             for (launch, kernel, _), arguments in zip(steps, self._lists, strict=True)
         ]
+
+    def point_to(self, pointers: list[int], patches: Sequence[tuple[int, int, int]]) -> None:
+        words = self._words
+        for word, index, offset in patches:
+            words[word] = pointers[index] + offset
+        self.pointers = pointers
 
 
 def _check_arguments(launch: Launch, given: Sequence[Packed], sizes: Sequence[int]) -> None:
@@ -159,13 +165,22 @@ class Plan:
         except IndexError:
             frame = _Frame(self._steps, bytes(self._template))
         if frame.pointers != pointers:
-            words = frame.words
-            for word, index, offset in self._patches:
-                words[word] = pointers[index] + offset
-            frame.pointers = pointers
+            frame.point_to(pointers, self._patches)
         for launcher in frame.launchers:
             launcher(stream)
         self._frames.append(frame)
+
+    def replayer(self, pointers: list[int], stream: int, uses: Sequence[Use]) -> Callable[[], None]:
+        """The cheapest way to repeat a run, for as long as the plan is kept."""
+        if stream or uses or len(self._steps) != 1:
+            return functools.partial(self.run, pointers, stream, uses)
+        # There is nothing to order, the default stream is never captured, and no byte changes.
+        self._meet(stream)
+        frame = _Frame(self._steps, bytes(self._template))
+        frame.point_to(pointers, self._patches)
+        replay = functools.partial(frame.launchers[0], stream)
+        vars(replay)["frame"] = frame  # the launcher knows only its address
+        return replay
 
     def _meet(self, stream: int) -> None:
         self._backend.modules.collect()

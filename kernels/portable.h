@@ -33,10 +33,13 @@ OPKIT_DEVICE constexpr T greater(T a, T b) {
   return a < b ? b : a;
 }
 
-// How much of a range that has `left` items to go falls into a tile of `size`.
+// A count of items still to go, as an int: one that is past any tile's size stays past it.
+//
+// Compare such counts as they are. ptxas 13.0 has miscompiled `max(0, min(x, n)) == n` for sm_90.
 template <class Index>
-OPKIT_DEVICE constexpr int within(Index left, int size) {
-  return int(greater(Index(0), lesser(left, Index(size))));
+OPKIT_DEVICE constexpr int saturate(Index left) {
+  constexpr Index kFar = 1 << 30;
+  return int(sizeof(Index) == 4 ? left : left > kFar ? kFar : left < -kFar ? -kFar : left);
 }
 
 // N values that move in one memory access.

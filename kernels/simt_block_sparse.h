@@ -33,9 +33,9 @@ OPKIT_DEVICE void simt_block_sparse(const X& x, const W& w, const Out& out, cons
   const auto header = reinterpret_cast<const ColumnHeader*>(table)[place.column / kStrips];
   const int strip = place.column % kStrips * Tile::kN;
   const Index top = Index(place.row) * Tile::kM, left = Index(header.column) * Block + strip;
-  const int rows = within(shape.m - top, Tile::kM);
-  const int columns = within(shape.n - left, lesser(Tile::kN, Block - strip));
-  if (columns == 0) return;
+  const int rows = saturate(shape.m - top);
+  const int columns = lesser(saturate(shape.n - left), Block - strip);
+  if (columns <= 0) return;
 
   // Each pair is read a block ahead of its use, which hides the read. A spare one ends the table.
   const auto* pairs = reinterpret_cast<const BlockPair*>(table + header.offset);
@@ -46,7 +46,7 @@ OPKIT_DEVICE void simt_block_sparse(const X& x, const W& w, const Out& out, cons
     const Index k = Index(pair.input) * Block + done;
     const Slice slice = {x.data + x.offset(top, k),
                          w.data + pair.weight * w.batch_stride + w.offset(strip, done),
-                         within(shape.k - k, lesser(Tile::kK, Block - done))};
+                         lesser(saturate(shape.k - k), Block - done)};
     done += Tile::kK;
     if (done >= Block) done = 0, pair = *++pairs;
     return slice;

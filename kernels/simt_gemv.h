@@ -72,20 +72,20 @@ OPKIT_DEVICE void simt_gemv(const A& a, const B& b, const Out& out, const GemmSh
   const auto place = grid.place(blockIdx.x);
   const auto part = shape.part(place.layer);
   const Index column = Index(place.column) * N + lane_n * 4, first = part.first + lane_k * 4;
-  const int columns = within(shape.n - column, 4);
+  const int columns = saturate(shape.n - column);
 
   const float* next_a = a.data + part.batch * a.batch_stride + a.offset(0, first);
   const float* next_b = b.data + part.batch * b.batch_stride + b.offset(column, first);
   Index depth = columns > 0 ? part.depth - lane_k * 4 : 0;
   Tile tile;
-  if (columns == 4) {
+  if (columns >= 4) {
     OPKIT_NO_UNROLL
     for (; depth >= K + 4; depth -= 2 * K) tile.template add<false, 2>(a, next_a, b, next_b, 4, 4);
     if (depth >= 4) tile.template add<false, 1>(a, next_a, b, next_b, 4, 4), depth -= K;
   }
   OPKIT_NO_UNROLL
   for (; depth > 0; depth -= K) {
-    tile.template add<true, 1>(a, next_a, b, next_b, columns, within(depth, 4));
+    tile.template add<true, 1>(a, next_a, b, next_b, columns, saturate(depth));
   }
 
   constexpr int kThreads = kAlongN * kAlongK, kApart = B::kAlongK ? 1 : kAlongN;
@@ -104,7 +104,7 @@ OPKIT_DEVICE void simt_gemv(const A& a, const B& b, const Out& out, const GemmSh
       for (int i = 0; i < 4; ++i) tile.sum[row].at[i] += other.at[i];
     }
   }
-  if (lane_k > 0 || columns == 0) return;
+  if (lane_k > 0 || columns <= 0) return;
   OPKIT_UNROLL
   for (int row = 0; row < M; ++row) out.store(place.layer, row, column, tile.sum[row], columns);
 }

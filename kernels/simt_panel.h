@@ -79,10 +79,11 @@ struct Panel {
       for (int s = 0; s < kSlow; s += kDown) {
         OPKIT_UNROLL
         for (int f = 0; f < kFast; f += kAcross * kWidth) {
-          const int count = !Edge ? kWidth : s < slow_left ? within(fast_left - f, kWidth) : 0;
+          const int left = !Edge ? kWidth : s < slow_left ? fast_left - f : 0;
           if constexpr (Way == kViaRegisters) {
-            held[s / kDown] = stream_in(from, count);
+            held[s / kDown] = stream_in(from, left);
           } else {
+            const int count = left >= kWidth ? kWidth : kWidth > 1 && left > 0 ? left : 0;
             copy_async<4 * kWidth>(to + place(f, s), from + f * source.fast_stride(), 4 * count);
           }
         }

@@ -10,7 +10,7 @@
 
 namespace opkit {
 
-// The corners of a slice of A and of B, and how much of its depth K exists.
+// The corners of a slice of A and of B, and how many values of k exist from there on.
 struct Slice {
   const float *a, *b;
   int depth;
@@ -60,7 +60,7 @@ struct SimtTile {
     const auto start_fill = [&] {
       if (unfetched-- > 0) {
         const Slice slice = next();
-        if (rows == M && columns == N && slice.depth == K) {
+        if (rows >= M && columns >= N && slice.depth >= K) {
           fill_a.template start<false>(ring_a + filling, a, slice.a, M, K);
           fill_b.template start<false>(ring_b + filling, b, slice.b, N, K);
         } else {

@@ -46,7 +46,7 @@ OPKIT_DEVICE void add_splits(const float* partial, const Out& out, const GemmSha
     for (uint32 y = 1; y < blockDim.y; ++y) add(sum, sums[y * blockDim.x]);
   }
   const Index column = run % per_row * 4;
-  if (batch < batches) out.store(batch, run / per_row, column, sum, within(shape.n - column, 4));
+  if (batch < batches) out.store(batch, run / per_row, column, sum, saturate(shape.n - column));
 }
 
 }  // namespace opkit

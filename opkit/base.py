@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from types import MappingProxyType
-from typing import Any, Self, final
+from typing import Any, ClassVar, Self, final
 
 import numpy as np
 
@@ -35,6 +35,8 @@ class Operator(ABC):
     """
 
     _layouts: tuple[TensorSpec, ...] | None = field(default=None, init=False, repr=False)
+
+    _last_call: ClassVar[Any] = None, None  # a cache of dispatch.py's, and no part of the value
 
     # Hooks that every operator has.
 
@@ -112,7 +114,9 @@ class Operator(ABC):
         return MappingProxyType({o.name: s for o, s in zip(operands, specs, strict=True)})
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "specs"}
+        return {
+            name: value for name, value in vars(self).items() if name not in ("specs", "_last_call")
+        }
 
     def clone(self, **changes: Any) -> Self:
         """An equal operator, or one with some constructor fields replaced."""

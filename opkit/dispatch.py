@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import os
-from collections.abc import Hashable, Sequence
+import weakref
+from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,17 +13,16 @@ import numpy as np
 from . import checks, interop, planning, tuning
 from .backends.base import Backend
 from .backends.errors import ArgumentError, ArgumentTypeError
-from .backends.plan import Use
 from .backends.registry import as_backend
 from .backends.stream import Stream
-from .config import as_config
+from .config import Config, as_config
 from .interop import readers, stream_handle
 from .route import Route
 
 if TYPE_CHECKING:
     from .base import Operator
 
-_known_route = Backend.calls.peek
+_known = Backend.calls.peek
 # os.environ.get takes a tenth of a launch's time. This is the dictionary behind it.
 _variable = os.environ._data.get  # type: ignore[attr-defined]
 
@@ -52,28 +53,48 @@ def _find(
 
     With `inputs` None, `arrays` must be all the operands, and on a device.
     """
-    settings = _variable(b"OPKIT_TUNING"), _variable(b"OPKIT_CACHE_DIR")
-    key = [op, inputs, backend, mode, config, settings]
+    options = (
+        inputs,
+        backend,
+        mode,
+        config,
+        _variable(b"OPKIT_TUNING"),
+        _variable(b"OPKIT_CACHE_DIR"),
+    )
+    # An operator mostly meets the layouts that it met last. Seeing that is cheaper than hashing.
+    last_options, last_route = op._last_call
+    if options == last_options and (route := last_route()) and (pointers := route.match(arrays)):
+        return route, pointers
+    return _look_up(op, arrays, stream, options)
+
+
+def _look_up(
+    op: Operator, arrays: Sequence[Any], stream: Any, options: tuple[Any, ...]
+) -> tuple[Route | None, list[int]]:
+    inputs, backend, mode, config, *settings = options
+    key = [op, options]
     try:
         pointers = _read(arrays, key)
-        if route := _known_route(tuple(key)):
+        if route := _known(tuple(key)):
+            if route.match:
+                vars(op)["_last_call"] = options, weakref.ref(route)
             return route, pointers
     except (KeyError, TypeError, RuntimeError):
         pass  # a new type of array, or something wrong that the checks will name
 
+    if not (config is None or isinstance(config, Config)):
+        return _look_up(op, arrays, stream, (inputs, backend, mode, as_config(config), *settings))
     if inputs is None:
         checks.count(op, "operands", checks.operands(op), len(arrays))
     specs = checks.call(op, len(op.inputs) if inputs is None else inputs, arrays)
     if inputs is not None and all(map(interop.is_host, arrays)):
         return None, []
     place = checks.placement(op, arrays, backend)
-    config = None if config is None else as_config(config)
-    key = [op, inputs, backend, mode, config, settings]
+    key = [op, options]
     pointers = _read(arrays, key)
 
-    kinds = [interop.kind_of(array) for array in arrays]
+    kinds = map(interop.kind_of, arrays)
     kind = next((k for k in kinds if k and k is not interop.OWN), interop.OWN)
-    kinds += [kind] * (len(specs) - len(kinds))
     handle = kind.current_stream(place)() if stream is None else stream_handle(stream, place)
     capturing, mode = place.is_capturing(handle), tuning.as_mode(mode)
     special = op.specialize(*specs)
@@ -83,7 +104,7 @@ def _find(
             chosen = tuning.choose(special, place, mode, may_time=not capturing)
         else:
             chosen = planning.valid(special, place.target, config)
-        return Route(special, place, chosen, specs, kind, [k is interop.OWN for k in kinds])
+        return Route(special, place, chosen, specs, kind, arrays)
 
     # A capture may have settled for an untuned config, which later calls must not inherit.
     return build() if capturing else Backend.calls.get(tuple(key), build), pointers
@@ -98,7 +119,7 @@ def call(
     mode: Any,
     config: Any,
 ) -> Any:
-    arrays = inputs + _outputs(out)
+    arrays = inputs + ((out,) if type(out) in readers else _outputs(out))
     route, pointers = _find(op, len(inputs), arrays, stream, backend, mode, config)
     if route is None:
         return _call_on_host(op, inputs, _outputs(out), stream, backend, mode, config)
@@ -177,18 +198,19 @@ class BoundCall:
         arrays = inputs + _outputs(out)
         route, self._pointers = _find(op, None, arrays, stream, None, mode, config)
         assert route
-        self._route, self._stream, self._out = route, stream, out
+        # A copy, so that the cache can still drop its own when a tuning result outdates it.
+        self._route, self._stream, self._out = copy.copy(route), stream, out
         self._arrays = [kind.hold(a) for a in arrays if (kind := interop.kind_of(a))]
         self._needs_copies = route.needs_copies(self._pointers)
-        self._ready: dict[int, tuple[list[int], list[Use]]] = {}
+        self._replays: dict[int, Callable[[], None]] = {}
 
     def __call__(self, stream: Any = None) -> Any:
         route = self._route
         if stream is None:
             stream = self._stream
         handle = route.current_stream() if stream is None else stream_handle(stream, route.backend)
-        if ready := self._ready.get(handle):
-            route.plan.run(ready[0], handle, ready[1])
+        if replay := self._replays.get(handle):
+            replay()
         else:
             with route.kind.moved_to(route.backend, handle, self._arrays):
                 self._launch_first(handle)
@@ -203,4 +225,4 @@ class BoundCall:
         pointers = [*self._pointers, workspace.pointer]
         uses = route.uses(self._arrays) + [(workspace, True)] * bool(workspace.nbytes)
         route.plan.run(pointers, stream, uses)
-        self._ready[stream] = pointers, uses
+        self._replays[stream] = route.plan.replayer(pointers, stream, uses)

@@ -7,6 +7,7 @@ import functools
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from operator import or_
 from typing import Any
 
 import numpy as np
@@ -16,10 +17,12 @@ from .backends.base import Backend
 from .backends.errors import ArgumentError, ArgumentTypeError
 from .backends.memory import order_after
 from .backends.registry import get_backend
-from .backends.spec import HostArray, TensorSpec, alignment_of, as_dtype
+from .backends.spec import ALIGNMENT, HostArray, TensorSpec, alignment_of, as_dtype
 from .backends.stream import Stream
 
 Reader = Callable[[Any], tuple[int, Hashable]]
+Matcher = Callable[[Sequence[Any]], list[int] | None]
+"""Gives the addresses of arrays, or None unless they are laid out as the ones it was made for."""
 
 
 class Kind(ABC):
@@ -46,6 +49,10 @@ class Kind(ABC):
 
     def fault(self, array: Any) -> str | None:
         """Why a kernel must not be run on this array, if so."""
+        return None
+
+    def matcher(self, arrays: Sequence[Any]) -> Matcher | None:
+        """A quicker way than `read` to recognise arrays like these, if there is one."""
         return None
 
     def hold(self, array: Any) -> Any:
@@ -128,6 +135,26 @@ class _Torch(Kind):
     def write(self, array: Any, host: HostArray) -> None:
         with self._torch.no_grad():
             array.copy_(self._torch.from_numpy(host.view(f"i{host.itemsize}")).view(array.dtype))
+
+    def matcher(self, arrays: Sequence[Any]) -> Matcher | None:
+        torch, count = self._torch, len(arrays)
+        address, grad_enabled = torch.Tensor.data_ptr, torch.is_grad_enabled
+        try:
+            # torch.compile's guard: type, device, dtype, shape, strides and flags in one C call.
+            guards = torch._C._dynamo.guards.TensorGuards
+            same = guards(*arrays, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+        except (AttributeError, TypeError):  # not all are tensors, or this torch has moved it
+            return None
+        needs_no_grad = any(array.requires_grad for array in arrays)
+
+        def addresses(given: Sequence[Any]) -> list[int] | None:
+            if len(given) == count and same(*given) and not (needs_no_grad and grad_enabled()):
+                pointers = [*map(address, given)]
+                if not functools.reduce(or_, pointers) % ALIGNMENT:
+                    return pointers
+            return None
+
+        return addresses if addresses(arrays) else None
 
     def hold(self, array: Any) -> Any:
         return array.detach()

@@ -38,7 +38,7 @@ def _uses(*arrays: tuple[Any, bool]) -> list[Use]:
 
 
 class Route:
-    """Runs `op`, already specialised, on arrays laid out as `specs`.
+    """Runs `op`, already specialised, on arrays like `arrays`, which may lack the outputs.
 
     `kind` decides the stream, and provides new outputs and scratch memory.
     """
@@ -50,7 +50,7 @@ class Route:
         config: Config,
         specs: Sequence[TensorSpec],
         kind: interop.Kind,
-        owned: Sequence[bool],
+        arrays: Sequence[Any],
     ) -> None:
         self.op, self.backend, self.kind, self.specs = op, backend, kind, specs
         self.plan = planning.plan(op, backend, config)
@@ -60,6 +60,9 @@ class Route:
         self.make_outputs = [kind.allocator(backend, operand.spec) for operand in op.outputs]
         self.workspace_bytes = op.workspace_bytes(backend.target, config)
         self.make_workspace = kind.allocator(backend, TensorSpec(self.workspace_bytes, "uint8"))
+        self.match = kind.matcher(arrays)
+        owned = [isinstance(array, DeviceArray) for array in arrays]
+        owned += [kind is interop.OWN] * (len(specs) - len(arrays))
         self._owned = [(i, i >= inputs) for i, own in enumerate(owned) if own]
         self._staged = [i for i, spec in enumerate(op.specs.values()) if spec != specs[i]]
         for i in self._staged:

@@ -202,3 +202,9 @@ def test_verify_sees_one_dropped_step_and_lost_precision(rng, scales):
 
     tf32 = [((x.view("u4") + 0x1000) & 0xFFFFE000).view("f4") for x in real]
     assert not op.verify(op.reference(*tf32, out=old).astype("f4"), *real, out=old)
+
+
+def test_a_tile_with_edges_on_all_sides_reads_nothing_past_them(backend):
+    op = Float32SimtMatmul(5, 7, 45)
+    configs = [c for c in op.search_space(backend.target) if max(c.tile[:2]) <= 64]
+    in_parallel(lambda config: check(op, backend, config, "every other", "odd pitch"), configs)

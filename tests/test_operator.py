@@ -270,3 +270,22 @@ def test_an_unavailable_operator_says_why(backend):
     with pytest.raises(opkit.UnavailableError, match="it needs a wider wave") as caught:
         Picky(100)(X, backend=backend)
     assert caught.value.remedy
+
+
+def test_a_repeated_call_notices_every_change_in_its_tensors(backend, rng):
+    op = Float32SimtMatmul(8, 8, 8)
+    pool = torch.tensor(integers(rng, 200), device=backend.name)
+    a, b, out = pool[:64].view(8, 8), pool[64:128].view(8, 8), pool.new_empty(8, 8)
+    for changed in a.T, pool[1:65].view(8, 8), pool[128:192].view(8, 8), a[:1].expand(8, 8):
+        for x in a, a, a, changed:
+            assert torch.equal(op(x, b, out=out), x @ b)
+    for bad in a[:4], a.double(), a._neg_view(), a.clone().requires_grad_(), a.to_sparse(), None:
+        with pytest.raises(opkit.OpkitError, match="operand a"):
+            op(bad, b, out=out)
+
+    op, weight = op.clone(alpha=2), a.clone().requires_grad_()
+    with torch.no_grad():
+        for _ in range(3):
+            assert torch.equal(op(weight, b), 2 * a @ b)
+    with pytest.raises(ValueError, match="requires grad"):
+        op(weight, b)

@@ -14,7 +14,7 @@ from opkit import BlockLayout, BlockSparseDot, Float32SimtMatmul
 @pytest.mark.parametrize("name", ["pyamg_bar", "pyamg_ldg_diffusion", "bcsstk13"])
 @pytest.mark.parametrize("block", [3, 16, 32])
 def test_finite_element_matrices(backend, data, rng, name, block):
-    matrix = scipy.io.mmread(data / f"{name}.mtx").tocsr().astype("f4")
+    matrix = scipy.io.mmread(data / f"{name}.mtx", spmatrix=False).tocsr().astype("f4")
     if matrix.shape[0] % block == 0:
         matrix = matrix.tobsr((block, block))
         assert name != "pyamg_ldg_diffusion" or not matrix.has_sorted_indices

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import re
+import sys
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from ..compiler import Compiled, Compiler, KernelResources
@@ -19,6 +22,23 @@ def import_bindings(name: str) -> Any:
         return importlib.import_module(f"cuda.bindings.{name}")
     except ImportError as error:
         raise UnavailableError(f"cuda-python is missing ({error})", INSTALL) from None
+
+
+@functools.cache
+def _wheel_version() -> str | None:
+    """Spares a process with a warm cache the 40 ms that loading the library takes."""
+    pattern = "nvidia_cuda_nvrtc-13.*.dist-info"
+    found = (path for folder in sys.path for path in Path(folder).glob(pattern))
+    return next((path.stem.partition("-")[2] for path in found), None)
+
+
+def _library_version() -> str:
+    nvrtc = import_bindings("nvrtc")
+    try:
+        _, major, minor = nvrtc.nvrtcVersion()
+    except (RuntimeError, OSError):
+        raise UnavailableError("the NVRTC library is missing", INSTALL) from None
+    return f"{major}.{minor}"
 
 
 def _resources(log: str) -> dict[str, KernelResources]:
@@ -41,12 +61,7 @@ def _resources(log: str) -> dict[str, KernelResources]:
 class NvrtcCompiler(Compiler):
     def __init__(self, target: Target) -> None:
         super().__init__(target)
-        self._nvrtc = import_bindings("nvrtc")
-        try:
-            _, major, minor = self._nvrtc.nvrtcVersion()
-        except (RuntimeError, OSError):
-            raise UnavailableError("the NVRTC library is missing", INSTALL) from None
-        self._version = f"nvrtc {major}.{minor}"
+        self._version = f"nvrtc {_wheel_version() or _library_version()}"
         self._options = [
             f"--gpu-architecture={target.arch}",
             "--std=c++17",
@@ -63,7 +78,8 @@ class NvrtcCompiler(Compiler):
         return " ".join([self._version, *self._options])
 
     def build(self, source: str, headers: Mapping[str, str], kernels: Sequence[str]) -> Compiled:
-        nvrtc = self._nvrtc
+        _library_version()  # names the remedy if the library is missing
+        nvrtc = import_bindings("nvrtc")
         failure = f"{', '.join(kernels)} did not compile for {self.target}"
         texts, names = [t.encode() for t in headers.values()], [n.encode() for n in headers]
         status, program = nvrtc.nvrtcCreateProgram(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import functools
 import glob
 import itertools
 import os
@@ -64,23 +63,13 @@ class _CudaKernel(Kernel):
             sizes = attribute.value.clusterDim
             sizes.x, sizes.y, sizes.z = launch.cluster
             config.attributes, config.attribute_count = attribute.getPtr(), 1
-        current = ctypes.c_void_p()
-        current_pointer, context = ctypes.byref(current), int(backend.context)
-        get_context, launch_kernel = (
-            backend.direct("cuCtxGetCurrent"),
-            backend.direct("cuLaunchKernelEx"),
-        )
-        as_pointer = ctypes.c_void_p.from_param
+        launch_kernel, as_pointer = backend.launch_kernel, ctypes.c_void_p.from_param
         packed = ctypes.byref(config), as_pointer(int(self._function)), as_pointer(arguments), None
 
         def run(stream: int) -> None:
             config.stream = stream
-            get_context(current_pointer)
-            if current.value == context:
-                status = launch_kernel(*packed)
-            else:
-                status = backend.in_context(launch_kernel, *packed)
-            if status:
+            # With no context current, or another, the driver refuses. Asking first would cost more.
+            if launch_kernel(*packed) and (status := backend.in_context(launch_kernel, *packed)):
                 raise backend.error(f"launching {launch.kernel}", status)
 
         return run
@@ -126,7 +115,7 @@ class CudaBackend(Backend):
         super().__init__(target, device, name.partition(b"\0")[0].decode())
         self.cache_bytes = attribute("L2_CACHE_SIZE")
         self.context = self._check("creating a context", cu.cuDevicePrimaryCtxRetain(handle))
-        self.direct = functools.cache(self._direct)
+        self.launch_kernel = self._direct("cuLaunchKernelEx")
         self._capture_status = self._direct("cuStreamIsCapturing")
         self._pool = self._create_pool()
 

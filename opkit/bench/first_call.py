@@ -35,8 +35,9 @@ def main(name: str, device: int) -> None:
     end = time.perf_counter()
     figures = {
         "get_backend_ms": 1e3 * (opened - start),
-        "allocate_ms": 1e3 * (called - opened),
-        "first_call_ms": 1e3 * (end - called),
+        "operands_ms": 1e3 * (called - opened),
+        "call_ms": 1e3 * (end - called),
+        "total_ms": 1e3 * (end - start),
         "extra_device_bytes": backend.memory_stats().peak - operands,
     }
     print(json.dumps(figures))
