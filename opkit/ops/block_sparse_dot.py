@@ -139,6 +139,8 @@ class BlockSparseDot(Operator):
         block, counts = self.layout.block, column_counts(self.layout, self.transpose)
         mean, longest = counts.sum() / max(len(counts), 1), counts.max(initial=0)
 
+        factors = self._matrices()[:2]
+
         def is_valid(tile: SimtTile) -> bool:
             blocks = ceil_div(bucket(self.m), tile.m) * self._grid(tile)[1]
             return (
@@ -149,8 +151,10 @@ class BlockSparseDot(Operator):
 
         def cycles(tile: SimtTile) -> float:
             routes, slices = self._routes(tile), ceil_div(block, tile.k)
-            all_of_them = tile.cycles(target, routes, math.prod(self._grid(tile)), mean * slices)
-            return max(all_of_them, tile.cycles(target, routes, 1, longest * slices))
+            all_of_them = tile.cycles(
+                target, routes, factors, math.prod(self._grid(tile)), mean * slices
+            )
+            return max(all_of_them, tile.cycles(target, routes, factors, 1, longest * slices))
 
         return [Config(**tile.parameters) for tile in sorted(filter(is_valid, _TILES), key=cycles)]
 

@@ -13,7 +13,7 @@ from ..backends.target import Target
 from ..config import Config
 from .gemm import Gemm
 from .matrix import Index, Matrix, bucket, tile_grid
-from .simt_tile import BY_LINES, UNTURNED, VIA_REGISTERS, Routes, SimtTile
+from .simt_tile import BY_LINES, UNTURNED, VIA_REGISTERS, Routes, SimtTile, in_waves, soft_max
 from .split_k import ADD_SPLITS, SplitK, split_counts
 
 # Tile m, n, k; warp tile m, n; stages. Each also serves transposed.
@@ -45,6 +45,7 @@ _TILES = list(dict.fromkeys(t for s in _SHAPES for t in (SimtTile(*s), SimtTile(
 _SWEEPS = [(8, 512), (32, 128), (128, 32), (512, 8)]
 _MAX_VECTORS = 4
 _BAND_ROWS = 1024
+_BYTES_PER_CYCLE = 10  # of device memory, for each processor
 
 _SOURCE = """#include "opkit/{kernel}.h"
 using namespace opkit;
@@ -125,8 +126,10 @@ class Float32SimtMatmul(Gemm):
                 yield Config(**tile.parameters, split_k=count)
 
     def search_space(self, target: Target) -> Sequence[Config]:
-        matrices = self._matrices()
-        return sorted(self._configs(target), key=lambda c: _cycles(self._job(c, matrices), target))
+        matrices, nbytes = self._matrices(), self.num_bytes()
+        return sorted(
+            self._configs(target), key=lambda c: _cycles(self._job(c, matrices), target, nbytes)
+        )
 
     def _job(self, config: Config, matrices: tuple[Matrix, Matrix, Matrix] | None = None) -> _Job:
         a, b, out = matrices or self._matrices()
@@ -183,10 +186,15 @@ class Float32SimtMatmul(Gemm):
         return [main, split.final_launch(target, index, out)][: 1 + (split.asked > 1)]
 
 
-def _cycles(job: _Job, target: Target) -> float:
-    split = job.split
+def _cycles(job: _Job, target: Target, nbytes: int) -> float:
+    """An estimate, fitted together with `SimtTile.cycles`."""
+    split, factors = job.split, (job.a, job.b)
     steps = split.share / job.size[2]
-    adding = 5000 + split.workspace_bytes / 1000 if split.asked > 1 else 0
+    memory = nbytes / (_BYTES_PER_CYCLE * target.processors)
     if job.tile:
-        return adding + job.tile.cycles(target, _routes(job.tile, job.a, job.b), job.blocks, steps)
-    return adding + ceil_div(job.blocks, 4 * target.processors) * steps * 100
+        work = job.tile.cycles(target, _routes(job.tile, *factors), factors, job.blocks, steps)
+    else:
+        work = in_waves(target, job.blocks, 4, lambda together: 700 * steps + 160)
+        memory *= 0.87 + 3.3 / job.size[2 if job.b.row_major else 1]  # short runs waste bandwidth
+    adding = 6000 + split.workspace_bytes / (13 * target.processors) if split.asked > 1 else 0
+    return soft_max(work, memory) + adding

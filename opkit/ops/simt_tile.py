@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from ..backends.spec import ceil_div
 from ..backends.target import Target
 from ..config import Config
+from .matrix import Matrix
 
 BY_LINES, VIA_REGISTERS, UNTURNED = "kByLines", "kViaRegisters", "kUnturned"
 Routes = tuple[str, str]
@@ -103,21 +105,45 @@ class SimtTile:
             f"constexpr int kResident = {max(1, resident // 2) if roomy else resident};"
         )
 
-    def cycles(self, target: Target, routes: Routes, blocks: int, steps: float) -> float:
-        """An estimate of the time for `blocks` blocks of `steps` slices each."""
+    def cycles(
+        self, target: Target, routes: Routes, factors: Sequence[Matrix], blocks: int, steps: float
+    ) -> float:
+        """An estimate of the time for `blocks` blocks of `steps` slices each, memory aside.
+
+        A slice is bound by issue slots, by shared memory or by latency. The coefficients are a fit
+        to every config's time on some thirty shapes, on an H100.
+        """
         rows, columns = self.per_thread
         reads = self.k * (ceil_div(rows, 4) + ceil_div(columns, 4))
-        copies = (self.m + self.n) * self.k / self.threads
-        instructions = 1.1 * self.k * self.sums + reads + copies + 30
-        warps = self.threads // 32
+        copies = 0.0
+        for lines, route, factor in zip((self.m, self.n), routes, factors, strict=True):
+            wide = route == UNTURNED or factor.layout_class == (False, "kVectors")
+            each = 0.25 if wide else 0.6 if route == VIA_REGISTERS else 1
+            copies += each * lines * self.k / self.threads
+        instructions = 0.77 * self.k * self.sums + 1.46 * reads + 5.4 * copies + 104
 
         def wave(together: int) -> float:
-            issue = ceil_div(together * warps, 4) * instructions
-            return (steps * max(issue, 800 / (self.stages - 1)) + 3000) * (together > 0)
+            warps = together * self.threads // 32
+            per_scheduler = ceil_div(warps, 4)
+            issue, shared = (
+                (per_scheduler + 0.42) * instructions,
+                warps * (0.85 * reads + 3.3 * copies),
+            )
+            step = soft_max(issue, shared, 970 / (self.stages - 1))
+            return steps * step + 160 + 28 * self.sums * per_scheduler
 
-        resident = self.resident(target, routes)
-        full, rest = divmod(ceil_div(blocks, target.processors), resident)
-        return full * wave(resident) + wave(rest)
+        return in_waves(target, blocks, self.resident(target, routes), wave)
+
+
+def soft_max(*times: float) -> float:
+    """The time of things that overlap, though not perfectly."""
+    return float(sum(time**3 for time in times) ** (1 / 3))
+
+
+def in_waves(target: Target, blocks: int, resident: int, wave: Callable[[int], float]) -> float:
+    """The busiest processor's time, given that of so many blocks running on it together."""
+    full, rest = divmod(ceil_div(blocks, target.processors), resident)
+    return (full and full * wave(resident)) + (rest and wave(rest))
 
 
 _tile = functools.cache(SimtTile)

@@ -1,0 +1,42 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+# The cuda extra needs no GPU, but exists only for Linux. The demo takes it only where there is one.
+CUDA := $(if $(filter Linux,$(shell uname -s)),$(VENV)/.cuda)
+GPU := $(if $(wildcard /dev/nvidiactl /usr/lib/wsl/lib/libcuda.so),$(CUDA))
+
+.PHONY: demo test lint format
+
+demo: $(VENV)/.base $(GPU)
+	$(BIN)/opkit demo
+
+test: $(VENV)/.test $(CUDA)
+	$(BIN)/python -m pytest
+
+lint: $(VENV)/.lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror kernels/*.h backends/*/*.h
+	$(BIN)/mypy --strict opkit
+
+format: $(VENV)/.lint
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i kernels/*.h backends/*/*.h
+
+$(VENV)/.base: setup.cfg
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -q -e .
+	@touch $@
+
+$(VENV)/.cuda: $(VENV)/.base
+	$(BIN)/pip install -q -e '.[cuda]'
+	@touch $@
+
+$(VENV)/.test: $(VENV)/.base
+	$(BIN)/pip install -q -e '.[test]' torch==2.13.0
+	@touch $@
+
+$(VENV)/.lint: $(VENV)/.test
+	$(BIN)/pip install -q ruff==0.17.8 mypy==2.5.0 clang-format==23.1.5
+	@touch $@
