@@ -34,7 +34,7 @@ $(VENV)/.cuda: $(VENV)/.base
 	@touch $@
 
 $(VENV)/.test: $(VENV)/.base
-	$(BIN)/pip install -q -e '.[test]' torch==2.13.0
+	$(BIN)/pip install -q -e '.[test,plot]' torch==2.13.0
 	@touch $@
 
 $(VENV)/.lint: $(VENV)/.test

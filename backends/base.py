@@ -15,7 +15,8 @@ import numpy as np
 
 from .array import DeviceArray, as_host_array
 from .compiler import Compiled, Compiler
-from .launch import Launch
+from .errors import ArgumentError
+from .launch import Launch, TensorMap
 from .memo import Memo
 from .memory import Allocation, MemoryStats, Pool
 from .plan import Modules
@@ -196,6 +197,10 @@ class Backend(ABC):
     def is_capturing(self, stream: int) -> bool:
         """Whether work on `stream` goes into a graph instead of running."""
         return False
+
+    def map_encoder(self, tensor_map: TensorMap, to: int) -> Callable[[int], None]:
+        """A function that writes the map of the operand at a given address to host address `to`."""
+        raise ArgumentError(f"{self} has no tensor maps: they need the target feature 'tma'")
 
     def dlpack_stream(self, stream: int | None) -> int | None:
         """The handle that a DLPack consumer means by `stream`, or None if it wants no ordering."""

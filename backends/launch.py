@@ -34,21 +34,41 @@ class Struct:
         object.__setattr__(self, "fields", fields)
 
 
-Argument: TypeAlias = "Pointer | Struct | np.generic[Any]"
+@dataclass(frozen=True)
+class TensorMap:
+    """How the copy engine of a target with "tma" sees an operand. Axes come fastest first.
+
+    `strides` are the bytes between steps along all axes but the first. A copy moves a `box`, and
+    `swizzle` is 0 or the span in bytes over which it is shuffled in shared memory.
+    """
+
+    name: str
+    itemsize: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    box: tuple[int, ...]
+    swizzle: int = 0
+
+
+TENSOR_MAP_BYTES = 128
+
+Argument: TypeAlias = "Pointer | Struct | TensorMap | np.generic[Any]"
 
 
 @dataclass(frozen=True)
 class Packed:
-    """An argument's bytes, and the places in them that take a pointer."""
+    """An argument's bytes, and the places in them that depend on an address."""
 
     data: bytes
     alignment: int
-    pointers: tuple[tuple[int, Pointer], ...] = ()
+    pointers: tuple[tuple[int, Pointer | TensorMap], ...] = ()
 
 
 def pack(argument: Argument) -> Packed:
     if isinstance(argument, Pointer):
         return Packed(bytes(8), 8, ((0, argument),))
+    if isinstance(argument, TensorMap):
+        return Packed(bytes(TENSOR_MAP_BYTES), TENSOR_MAP_BYTES, ((0, argument),))
     if isinstance(argument, np.generic) and not isinstance(argument, np.flexible):
         return Packed(argument.tobytes(), argument.dtype.alignment)
     if not isinstance(argument, Struct):
@@ -57,7 +77,7 @@ def pack(argument: Argument) -> Packed:
             "an opkit.Struct, or a NumPy scalar such as np.int32(n) or np.float32(x)"
         )
     data, alignment = b"", 1
-    pointers: list[tuple[int, Pointer]] = []
+    pointers: list[tuple[int, Pointer | TensorMap]] = []
     for field in map(pack, argument.fields):
         data += bytes(-len(data) % field.alignment)
         pointers += [(len(data) + at, pointer) for at, pointer in field.pointers]

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from .compiler import Compiled
 from .errors import ArgumentError
-from .launch import Launch, Packed, pack
+from .launch import TENSOR_MAP_BYTES, Launch, Packed, TensorMap, pack
 from .memo import Memo
 from .memory import Allocation
 
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 Use = tuple[Allocation, bool]
 """Memory of opkit's own that a run touches, and whether it writes there."""
 
-_ARGUMENT_ALIGNMENT = 16
+_ARGUMENT_ALIGNMENT = TENSOR_MAP_BYTES  # the strictest
 
 
 class Module:
@@ -65,25 +65,40 @@ class Modules:
             self._backend.module_unload(handle)
 
 
+class _Template:
+    """The argument bytes of a plan's launches, and the places in them that each run fills in."""
+
+    def __init__(self) -> None:
+        self.data = bytearray()
+        self.steps: list[tuple[Launch, Kernel, list[int]]] = []  # with each argument's offset
+        self.pointers: list[tuple[int, int, int]] = []  # word, operand, offset
+        self.maps: list[tuple[int, int, TensorMap]] = []  # byte, operand, map
+
+
 class _Frame:
-    """The argument bytes of all of a plan's launches. One thread uses a frame at a time."""
+    """A filled-in copy of a template. One thread uses a frame at a time."""
 
-    def __init__(self, steps: Sequence[tuple[Launch, Kernel, list[int]]], template: bytes) -> None:
-        self._buffer = (ctypes.c_longdouble * (len(template) // 8 + 1))()  # aligned to 16
-        ctypes.memmove(self._buffer, template, len(template))
-        base = ctypes.addressof(self._buffer)
-        self._lists = [(ctypes.c_void_p * len(at))(*(base + a for a in at)) for *_, at in steps]
-        self._words = memoryview(self._buffer).cast("B").cast("Q")
-        self.pointers: list[int] | None = None
-        self.launchers = [
-            kernel.launcher(launch, ctypes.addressof(arguments))
-            for (launch, kernel, _), arguments in zip(steps, self._lists, strict=True)
-        ]
+    def __init__(self, backend: Backend, template: _Template) -> None:
+        self._buffer = ctypes.create_string_buffer(len(template.data) + _ARGUMENT_ALIGNMENT)
+        skipped = -ctypes.addressof(self._buffer) % _ARGUMENT_ALIGNMENT
+        base = ctypes.addressof(self._buffer) + skipped
+        data = memoryview(self._buffer).cast("B")[skipped : skipped + len(template.data)]
+        data[:] = template.data
+        self._words, self._patches = data.cast("Q"), template.pointers
+        self._maps = [(i, backend.map_encoder(map_, base + at)) for at, i, map_ in template.maps]
+        self.pointers: list[int] = []
+        self._lists, self.launchers = [], []
+        for launch, kernel, starts in template.steps:
+            self._lists.append((ctypes.c_void_p * len(starts))(*(base + at for at in starts)))
+            self.launchers.append(kernel.launcher(launch, ctypes.addressof(self._lists[-1])))
 
-    def point_to(self, pointers: list[int], patches: Sequence[tuple[int, int, int]]) -> None:
-        words = self._words
-        for word, index, offset in patches:
+    def point_to(self, pointers: list[int]) -> None:
+        words, old = self._words, self.pointers
+        for word, index, offset in self._patches:
             words[word] = pointers[index] + offset
+        for index, encode in self._maps:
+            if not old or old[index] != pointers[index]:
+                encode(pointers[index])
         self.pointers = pointers
 
 
@@ -113,9 +128,7 @@ class Plan:
     ) -> None:
         self._backend = backend
         self._tables = tables or {}
-        self._steps: list[tuple[Launch, Kernel, list[int]]] = []
-        self._patches: list[tuple[int, int, int]] = []
-        self._template = bytearray()
+        self._template = _Template()
         self._frames: list[_Frame] = []
         self._streams: set[int] = set()
         self._module: Module | None = None
@@ -128,27 +141,31 @@ class Plan:
         for launch in launches:
             if all(launch.grid):
                 self._add(launch, self._module.kernel(launch.kernel), names)
-        self._frames.append(_Frame(self._steps, bytes(self._template)))
+        self._frames.append(_Frame(self._backend, self._template))
 
     def _add(self, launch: Launch, kernel: Kernel, names: Sequence[str]) -> None:
         arguments = [pack(argument) for argument in launch.arguments]
         _check_arguments(launch, arguments, kernel.parameter_sizes)
-        starts = []
+        template, starts = self._template, []
         for packed in arguments:
-            starts.append(start := len(self._template))
-            self._template += packed.data + bytes(-len(packed.data) % _ARGUMENT_ALIGNMENT)
+            starts.append(start := len(template.data))
+            template.data += packed.data + bytes(-len(packed.data) % _ARGUMENT_ALIGNMENT)
             for at, pointer in packed.pointers:
                 word = (start + at) // 8
-                if pointer.name in names:
-                    self._patches.append((word, names.index(pointer.name), pointer.offset))
+                if pointer.name in names and isinstance(pointer, TensorMap):
+                    template.maps.append((start + at, names.index(pointer.name), pointer))
+                elif isinstance(pointer, TensorMap):
+                    raise ArgumentError(f"a tensor map needs an operand, not {pointer.name!r}")
+                elif pointer.name in names:
+                    template.pointers.append((word, names.index(pointer.name), pointer.offset))
                 elif table := self._tables.get(pointer.name):
-                    memoryview(self._template).cast("Q")[word] = table.pointer + pointer.offset
+                    memoryview(template.data).cast("Q")[word] = table.pointer + pointer.offset
                 else:
                     raise ArgumentError(
                         f"kernel {launch.kernel} points to {pointer.name!r}, which is none of "
                         f"{', '.join(itertools.chain(names, self._tables))}"
                     )
-        self._steps.append((launch, kernel, starts))
+        template.steps.append((launch, kernel, starts))
 
     def run(self, pointers: list[int], stream: int, uses: Sequence[Use] = ()) -> None:
         """Queue the launches. `pointers` is kept, so the caller must not change it later."""
@@ -163,21 +180,21 @@ class Plan:
         try:
             frame = self._frames.pop()
         except IndexError:
-            frame = _Frame(self._steps, bytes(self._template))
+            frame = _Frame(self._backend, self._template)
         if frame.pointers != pointers:
-            frame.point_to(pointers, self._patches)
+            frame.point_to(pointers)
         for launcher in frame.launchers:
             launcher(stream)
         self._frames.append(frame)
 
     def replayer(self, pointers: list[int], stream: int, uses: Sequence[Use]) -> Callable[[], None]:
         """The cheapest way to repeat a run, for as long as the plan is kept."""
-        if stream or uses or len(self._steps) != 1:
+        if stream or uses or len(self._template.steps) != 1:
             return functools.partial(self.run, pointers, stream, uses)
         # There is nothing to order, the default stream is never captured, and no byte changes.
         self._meet(stream)
-        frame = _Frame(self._steps, bytes(self._template))
-        frame.point_to(pointers, self._patches)
+        frame = _Frame(self._backend, self._template)
+        frame.point_to(pointers)
         replay = functools.partial(frame.launchers[0], stream)
         vars(replay)["frame"] = frame  # the launcher knows only its address
         return replay

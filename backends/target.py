@@ -37,7 +37,8 @@ class Target:
 
 def cuda_features(arch: str) -> frozenset[str]:
     generation = int(arch.removeprefix("sm_").removesuffix("a"))
-    return frozenset({"cp.async", "clusters"} if generation >= 90 else {"cp.async"})
+    features = {"cp.async", "mma.sync", *(("clusters", "tma") if generation >= 90 else ())}
+    return frozenset(features | {"wgmma"} if arch == "sm_90a" else features)
 
 
 def _cuda(arch: str, processors: int, shared_kib: int, threads: int) -> Target:
@@ -85,7 +86,7 @@ TARGETS = {
             processors=4,
             shared_bytes_per_block=227 << 10,
             shared_bytes_per_processor=228 << 10,
-            features=frozenset({"cp.async"}),
+            features=frozenset({"cp.async", "mma.sync"}),
         ),
     )
 }

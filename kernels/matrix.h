@@ -3,7 +3,7 @@
 // Both factors are described alike: a `line` is a row of A or a column of B, and k runs along it.
 #pragma once
 
-#include "opkit/portable.h"
+#include "opkit/dtypes.h"
 
 namespace opkit {
 
@@ -16,6 +16,7 @@ enum Access {
 
 template <class T, class Index, bool AlongK, Access How>
 struct Factor {
+  using Element = T;
   static constexpr bool kAlongK = AlongK;  // k is the fastest axis
   static constexpr Access kAccess = How;
 
@@ -32,35 +33,62 @@ struct Factor {
   }
 };
 
-// Receives finished sums, and writes alpha * sum + beta * (what was there).
-template <class T, class Index, Access How>
+// The corners of a slice of A and of B, and how many values of k exist from there on.
+template <class T>
+struct Slice {
+  const T *a, *b;
+  int depth;
+};
+template <class T>
+Slice(const T*, const T*, int) -> Slice<T>;
+
+// Walks a tile along `depth` values of k of two dense factors, from the given corners on.
+template <class Tile, class A, class B, class T, class Index>
+OPKIT_DEVICE void accumulate_dense(Tile& tile, const A& a, const T* next_a, const B& b,
+                                   const T* next_b, int rows, int columns, Index depth) {
+  tile.accumulate(a, b, rows, columns, int((depth + Tile::kK - 1) / Tile::kK), [&] {
+    const Slice slice = {next_a, next_b, saturate(depth)};
+    next_a += a.offset(0, Tile::kK), next_b += b.offset(0, Tile::kK), depth -= Tile::kK;
+    return slice;
+  });
+}
+
+OPKIT_DEVICE float multiply_add(float a, float b, float c) { return fmaf(a, b, c); }
+OPKIT_DEVICE double multiply_add(double a, double b, double c) { return fma(a, b, c); }
+
+// Receives finished sums, and writes alpha * sum + beta * (what was there), rounded once.
+// Unless Scaled, it writes the sums as they are.
+template <class T, class Index, Access How, bool Scaled>
 struct Product {
   T* data;
   Index batch_stride, row_stride, column_stride;
   float alpha, beta;
 
   // Writes the first `count` of N sums along a row. `column` is a multiple of N.
-  template <int N>
-  OPKIT_DEVICE void store(Index batch, Index row, Index column, Vector<T, N> sum, int count) const {
+  template <class Sum, int N>
+  OPKIT_DEVICE void store(Index batch, Index row, Index column, const Vector<Sum, N>& sums,
+                          int count) const {
     const Index step = How == kStrided ? column_stride : 1;
     T* to = data + batch * batch_stride + row * row_stride + column * step;
     if (How == kVectors && count >= N) {
+      Vector<T, N> run;
+      if (Scaled && beta != 0) run = load_vector<N>(to);
       OPKIT_UNROLL
-      for (int i = 0; i < N; ++i) sum.at[i] *= alpha;
-      if (beta != 0) {
-        const auto old = load_vector<N>(to);
-        OPKIT_UNROLL
-        for (int i = 0; i < N; ++i) sum.at[i] = fmaf(beta, old.at[i], sum.at[i]);
-      }
-      store_vector(to, sum);
+      for (int i = 0; i < N; ++i) run.at[i] = finish(sums.at[i], run.at[i]);
+      store_vector(to, run);
       return;
     }
     OPKIT_UNROLL
     for (int i = 0; i < N; ++i) {
-      if (i >= count) break;
-      const T scaled = alpha * sum.at[i];
-      to[i * step] = beta != 0 ? fmaf(beta, to[i * step], scaled) : scaled;
+      if (i < count) to[i * step] = finish(sums.at[i], to[i * step]);
     }
+  }
+
+ private:
+  template <class Sum>
+  OPKIT_DEVICE T finish(Sum sum, const T& old) const {
+    if (!Scaled) return sum;
+    return beta != 0 ? multiply_add(Sum(beta), Sum(old), alpha * sum) : alpha * sum;
   }
 };
 

@@ -14,15 +14,10 @@ OPKIT_DEVICE void simt_gemm(const A& a, const B& b, const Out& out, const GemmSh
   const Index top = Index(place.row) * Tile::kM, left = Index(place.column) * Tile::kN;
   const int rows = saturate(shape.m - top), columns = saturate(shape.n - left);
 
-  const float* next_a = a.data + part.batch * a.batch_stride + a.offset(top, part.first);
-  const float* next_b = b.data + part.batch * b.batch_stride + b.offset(left, part.first);
-  Index depth = part.depth;
   Tile tile;
-  tile.accumulate(a, b, rows, columns, int((depth + Tile::kK - 1) / Tile::kK), [&] {
-    const Slice slice = {next_a, next_b, saturate(depth)};
-    next_a += a.offset(0, Tile::kK), next_b += b.offset(0, Tile::kK), depth -= Tile::kK;
-    return slice;
-  });
+  accumulate_dense(tile, a, a.data + part.batch * a.batch_stride + a.offset(top, part.first), b,
+                   b.data + part.batch * b.batch_stride + b.offset(left, part.first), rows, columns,
+                   part.depth);
   tile.drain(rows, columns, [&](int row, int column, auto sums, int count) {
     out.store(place.layer, top + row, left + column, sums, count);
   });

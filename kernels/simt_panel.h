@@ -11,13 +11,13 @@
 namespace opkit {
 
 enum Route {
-  kByLines,       // asynchronous copies; 4 bytes each where they transpose
+  kByLines,       // asynchronous copies; of single values where they transpose or convert
   kViaRegisters,  // 16-byte loads along k, transposed by the stores; one slice in flight
   kUnturned,      // asynchronous 16-byte copies, not transposed; costs register bank conflicts
 };
 
 // Lines x K values, of which each of Lanes lanes reads PerLane lines.
-template <int Lines, int K, int Lanes, int PerLane, Route Way>
+template <class Sum, int Lines, int K, int Lanes, int PerLane, Route Way>
 struct Panel {
   static constexpr int kRun = lesser(PerLane, 4);          // neighbouring lines that one lane owns
   static constexpr int kDepth = Way == kUnturned ? 4 : 1;  // values of k in a fragment
@@ -33,9 +33,9 @@ struct Panel {
   OPKIT_DEVICE static constexpr int line(int i) { return i / kRun * kRun * Lanes + i % kRun; }
 
   struct Fragment {
-    float at[kDepth][PerLane];
+    Sum at[kDepth][PerLane];
 
-    OPKIT_DEVICE void read(const float* lane, int k) {
+    OPKIT_DEVICE void read(const Sum* lane, int k) {
       constexpr int kWidth = Way == kUnturned ? kDepth : kRun;
       OPKIT_UNROLL
       for (int i = 0; i < PerLane; i += Way == kUnturned ? 1 : kRun) {
@@ -51,15 +51,17 @@ struct Panel {
   template <int Threads, class Source>
   struct Filler {
     static_assert(Way == kByLines || (Source::kAlongK && Source::kAccess == kVectors));
+    using T = typename Source::Element;
     static constexpr bool kScatters = Way == kByLines && Source::kAlongK;
-    static constexpr int kWidth = Source::kAccess == kVectors && !kScatters ? 4 : 1;
+    static constexpr int kWidth =
+        Source::kAccess == kVectors && !kScatters && kSame<T, float> ? 4 : 1;
     static constexpr int kFast = Source::kAlongK ? K : Lines, kSlow = Source::kAlongK ? Lines : K;
     // Eight lanes read a whole sector, and scatter it with no bank conflict.
     static constexpr int kAcross = lesser(kFast / kWidth, Source::kAlongK ? 8 : Threads);
     static constexpr int kDown = Threads / kAcross;
 
     const int fast = threadIdx.x % kAcross * kWidth, slow = threadIdx.x / kAcross;
-    Vector<float, 4> held[Way == kViaRegisters ? (kSlow + kDown - 1) / kDown : 1];
+    Vector<Sum, 4> held[Way == kViaRegisters ? (kSlow + kDown - 1) / kDown : 1];
 
     OPKIT_DEVICE static constexpr int place(int fast, int slow) {
       return Source::kAlongK ? offset(slow, fast) : offset(fast, slow);
@@ -68,12 +70,11 @@ struct Panel {
 
     // `from` is the slice's corner. With Edge, all past `lines` and `depth` becomes zero.
     template <bool Edge>
-    OPKIT_DEVICE void start(float* panel, const Source& source, const float* from, int lines,
-                            int depth) {
+    OPKIT_DEVICE void start(Sum* panel, const Source& source, const T* from, int lines, int depth) {
       if (idle()) return;
       const int fast_left = (Source::kAlongK ? depth : lines) - fast;
       const int slow_left = (Source::kAlongK ? lines : depth) - slow;
-      float* to = panel + place(fast, slow);
+      Sum* to = panel + place(fast, slow);
       from += slow * source.slow_stride() + fast * source.fast_stride();
       OPKIT_UNROLL
       for (int s = 0; s < kSlow; s += kDown) {
@@ -82,19 +83,22 @@ struct Panel {
           const int left = !Edge ? kWidth : s < slow_left ? fast_left - f : 0;
           if constexpr (Way == kViaRegisters) {
             held[s / kDown] = stream_in(from, left);
+          } else if constexpr (!kSame<T, Sum>) {
+            to[place(f, s)] = left > 0 ? Sum(from[f * source.fast_stride()]) : 0;
           } else {
             const int count = left >= kWidth ? kWidth : kWidth > 1 && left > 0 ? left : 0;
-            copy_async<4 * kWidth>(to + place(f, s), from + f * source.fast_stride(), 4 * count);
+            copy_async<sizeof(T) * kWidth>(to + place(f, s), from + f * source.fast_stride(),
+                                           sizeof(T) * count);
           }
         }
         from += kDown * int64(source.slow_stride());
       }
     }
 
-    OPKIT_DEVICE void finish(float* panel) const {
+    OPKIT_DEVICE void finish(Sum* panel) const {
       if constexpr (Way == kViaRegisters) {
         if (idle()) return;
-        float* to = panel + place(fast, slow);
+        Sum* to = panel + place(fast, slow);
         OPKIT_UNROLL
         for (int s = 0; s < kSlow; s += kDown) {
           OPKIT_UNROLL

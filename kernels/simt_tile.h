@@ -10,27 +10,22 @@
 
 namespace opkit {
 
-// The corners of a slice of A and of B, and how many values of k exist from there on.
-struct Slice {
-  const float *a, *b;
-  int depth;
-};
-
-template <int M, int N, int K, int WarpM, int WarpN, int LanesM, int Stages, Route RouteA,
-          Route RouteB>
+// Sums are of type Sum, float or double, and so is shared memory.
+template <class Sum, int M, int N, int K, int WarpM, int WarpN, int LanesM, int Stages,
+          Route RouteA, Route RouteB>
 struct SimtTile {
   static constexpr int kM = M, kN = N, kK = K;
   static constexpr int kThreads = (M / WarpM) * (N / WarpN) * 32;
   static constexpr int kLanesN = 32 / LanesM;
   static constexpr int kRows = WarpM / LanesM, kColumns = WarpN / kLanesN;  // of one thread
 
-  using PanelA = Panel<M, K, LanesM, kRows, RouteA>;
-  using PanelB = Panel<N, K, kLanesN, kColumns, RouteB>;
+  using PanelA = Panel<Sum, M, K, LanesM, kRows, RouteA>;
+  using PanelB = Panel<Sum, N, K, kLanesN, kColumns, RouteB>;
   static constexpr int kStage = PanelA::kSize + PanelB::kSize;
   static constexpr int kSharedBytes =
-      4 * greater(Stages * kStage, kThreads* PanelA::kRun* kColumns);
+      sizeof(Sum) * greater(Stages * kStage, kThreads* PanelA::kRun* kColumns);
 
-  float sum[kRows][kColumns] = {};
+  Sum sum[kRows][kColumns] = {};
   int row, column;  // this thread's first, within the tile
 
   // Lanes go in 2 x 2 squares: a 16-byte read costs half when neighbouring lanes share it.
@@ -48,8 +43,8 @@ struct SimtTile {
   OPKIT_DEVICE void accumulate(const A& a, const B& b, int rows, int columns, int steps,
                                Next next) {
     if (steps == 0) return;
-    float* const ring_a = shared_memory<float>();
-    float* const ring_b = ring_a + PanelA::kSize;
+    Sum* const ring_a = shared_memory<Sum>();
+    Sum* const ring_b = ring_a + PanelA::kSize;
     const auto advance = [](int stage) {
       return stage == (Stages - 1) * kStage ? 0 : stage + kStage;
     };
@@ -59,7 +54,7 @@ struct SimtTile {
     int filling = 0, unfetched = steps;
     const auto start_fill = [&] {
       if (unfetched-- > 0) {
-        const Slice slice = next();
+        const auto slice = next();
         if (rows >= M && columns >= N && slice.depth >= K) {
           fill_a.template start<false>(ring_a + filling, a, slice.a, M, K);
           fill_b.template start<false>(ring_b + filling, b, slice.b, N, K);
@@ -79,8 +74,8 @@ struct SimtTile {
     wait_copies<Stages - 2>();
     __syncthreads();
 
-    const float* const lane_a = ring_a + PanelA::offset(row, 0);
-    const float* const lane_b = ring_b + PanelB::offset(column, 0);
+    const Sum* const lane_a = ring_a + PanelA::offset(row, 0);
+    const Sum* const lane_b = ring_b + PanelB::offset(column, 0);
     typename PanelA::Fragment from_a[2];
     typename PanelB::Fragment from_b[2];
     from_a[0].read(lane_a, 0);
@@ -114,7 +109,7 @@ struct SimtTile {
   template <class Write>
   OPKIT_DEVICE void drain(int rows, int columns, Write write) const {
     constexpr int kHeight = PanelA::kRun, kRun = PanelB::kRun;
-    float* const own = shared_memory<float>() + threadIdx.x;
+    Sum* const own = shared_memory<Sum>() + threadIdx.x;
     __syncthreads();
     OPKIT_UNROLL
     for (int top = 0; top < kRows; top += kHeight) {
@@ -126,7 +121,7 @@ struct SimtTile {
       for (uint32 i = 0; i < kHeight * kColumns; i += kRun) {
         const int r = row + PanelA::line(top) + i / kColumns;
         const int c = column + PanelB::line(i % kColumns);
-        Vector<float, kRun> run;
+        Vector<Sum, kRun> run;
         OPKIT_UNROLL
         for (int j = 0; j < kRun; ++j) run.at[j] = own[(i + j) * kThreads];
         if (r < rows && c < columns) write(r, c, run, columns - c);
@@ -137,7 +132,7 @@ struct SimtTile {
  private:
   // The zigzag lets each FMA reuse an operand of the one before: the register file delivers only
   // two a cycle.
-  OPKIT_DEVICE void multiply(const float (&a)[kRows], const float (&b)[kColumns]) {
+  OPKIT_DEVICE void multiply(const Sum (&a)[kRows], const Sum (&b)[kColumns]) {
     constexpr bool kByRows = RouteA == kUnturned || (RouteB != kUnturned && kColumns >= kRows);
     constexpr int kOuter = kByRows ? kRows : kColumns, kInner = kByRows ? kColumns : kRows;
     OPKIT_UNROLL
@@ -146,7 +141,7 @@ struct SimtTile {
       for (int step = 0; step < kInner; ++step) {
         const int inner = outer % 2 ? kInner - 1 - step : step;
         const int i = kByRows ? outer : inner, j = kByRows ? inner : outer;
-        sum[i][j] = fmaf(a[i], b[j], sum[i][j]);
+        sum[i][j] = multiply_add(a[i], b[j], sum[i][j]);
       }
     }
   }

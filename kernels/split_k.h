@@ -23,23 +23,23 @@ struct GemmShape {
 
 // `partial` holds (batch, split, m, n rounded up to 4). A column of blockDim.y threads shares the
 // splits of four neighbouring outputs, since small outputs come with hundreds of splits.
-template <class Index, class Out>
-OPKIT_DEVICE void add_splits(const float* partial, const Out& out, const GemmShape<Index>& shape,
+template <class Sum, class Index, class Out>
+OPKIT_DEVICE void add_splits(const Sum* partial, const Out& out, const GemmShape<Index>& shape,
                              Index batches) {
   const Index per_row = (shape.n + 3) / 4, per_layer = shape.m * per_row;
   const Index item = Index(blockIdx.x) * blockDim.x + threadIdx.x;
   const Index batch = item / per_layer, run = item % per_layer;
-  const auto add = [](Vector<float, 4>& sum, const Vector<float, 4>& term) {
+  const auto add = [](Vector<Sum, 4>& sum, const Vector<Sum, 4>& term) {
     OPKIT_UNROLL
     for (int i = 0; i < 4; ++i) sum.at[i] += term.at[i];
   };
 
-  Vector<float, 4> sum = {};
+  Vector<Sum, 4> sum = {};
   for (Index split = threadIdx.y; batch < batches && split < shape.splits; split += blockDim.y) {
     add(sum, load_vector<4>(partial + ((batch * shape.splits + split) * per_layer + run) * 4));
   }
   if (blockDim.y > 1) {
-    auto* const sums = shared_memory<Vector<float, 4>>() + threadIdx.x;
+    auto* const sums = shared_memory<Vector<Sum, 4>>() + threadIdx.x;
     sums[threadIdx.y * blockDim.x] = sum;
     __syncthreads();
     if (threadIdx.y > 0) return;

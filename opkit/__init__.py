@@ -11,7 +11,7 @@ from .backends.errors import (
     TuningError,
     UnavailableError,
 )
-from .backends.launch import Launch, Pointer, Struct
+from .backends.launch import Launch, Pointer, Struct, TensorMap
 from .backends.registry import available_backends, get_backend
 from .backends.spec import TensorSpec
 from .backends.stream import Event, Stream
@@ -20,7 +20,7 @@ from .base import Operator
 from .config import Config
 from .layout import BlockLayout
 from .operand import Operand, Verdict
-from .ops.block_sparse_dot import BlockSparseDot
+from .ops.block_sparse.dot import BlockSparseDot
 from .ops.gemm import Gemm
 from .ops.simt_matmul import Float32SimtMatmul
 from .tuning_store import TuningReport
@@ -51,6 +51,7 @@ __all__ = [
     "Stream",
     "Struct",
     "Target",
+    "TensorMap",
     "TensorSpec",
     "TuningError",
     "TuningReport",

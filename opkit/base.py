@@ -114,8 +114,9 @@ class Operator(ABC):
         return MappingProxyType({o.name: s for o, s in zip(operands, specs, strict=True)})
 
     def __getstate__(self) -> dict[str, Any]:
+        # What is cached may not hold for a copy, which `specialize` goes on to change.
         return {
-            name: value for name, value in vars(self).items() if name not in ("specs", "_last_call")
+            name: value for name, value in vars(self).items() if not checks.is_cache(self, name)
         }
 
     def clone(self, **changes: Any) -> Self:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from . import interop
@@ -18,6 +19,10 @@ if TYPE_CHECKING:
 
 def label(op: Operator, operand: Operand) -> str:
     return f"{type(op).__name__}, operand {operand.name}"
+
+
+def is_cache(op: Operator, name: str) -> bool:
+    return name == "_last_call" or isinstance(getattr(type(op), name, None), cached_property)
 
 
 def operands(op: Operator) -> list[Operand]:

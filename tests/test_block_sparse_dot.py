@@ -5,7 +5,7 @@ from support import VIEWS, Guarded, in_parallel, integers, pairwise
 
 import opkit
 from opkit import BlockLayout, BlockSparseDot
-from opkit.ops.block_table import look_up_table
+from opkit.ops.block_sparse.tables import look_up_table
 
 
 def ragged_layout(block, grid=(5, 4), cut=(1, 3)):

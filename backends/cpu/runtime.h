@@ -78,15 +78,21 @@ struct Same {
 
 inline int lane() { return self->thread % warpSize; }
 
-// The value that lane `source` of this wave passed.
-template <class T>
-T exchange(T value, int source) {
+// Every lane of the wave offers a value; `read(value_of)` may look at those of all lanes.
+template <class T, class Read>
+void with_wave(T value, Read read) {
   static_assert(sizeof(T) <= 8);
   const int thread = self->thread;
   __builtin_memcpy(&block->exchange[thread], &value, sizeof(T));
   wait_at(block->waves[thread / warpSize]);
-  __builtin_memcpy(&value, &block->exchange[thread - thread % warpSize + source], sizeof(T));
+  const auto* const offers = block->exchange + thread / warpSize * warpSize;
+  read([offers](int lane) { return *reinterpret_cast<const T*>(offers + lane); });
   wait_at(block->waves[thread / warpSize]);
+}
+
+template <class T>
+T exchange(T value, int source) {
+  with_wave(value, [&](auto value_of) { value = value_of(source); });
   return value;
 }
 

@@ -12,7 +12,7 @@ from typing import Any
 from ..base import Backend, Kernel
 from ..compiler import Compiled, Compiler
 from ..errors import ArgumentError, DeviceError, OutOfMemoryError, UnavailableError
-from ..launch import Launch
+from ..launch import Launch, TensorMap
 from ..target import Target, cuda_features
 from .compiler import NvrtcCompiler, import_bindings
 
@@ -117,6 +117,7 @@ class CudaBackend(Backend):
         self.context = self._check("creating a context", cu.cuDevicePrimaryCtxRetain(handle))
         self.launch_kernel = self._direct("cuLaunchKernelEx")
         self._capture_status = self._direct("cuStreamIsCapturing")
+        self._encode_map = self._direct("cuTensorMapEncodeTiled")
         self._pool = self._create_pool()
 
     def _start(self, device: int) -> None:
@@ -261,6 +262,37 @@ class CudaBackend(Backend):
     def event_destroy(self, event: int) -> None:
         if os.getpid() == self._process:
             self.cu.cuEventDestroy(event)
+
+    def map_encoder(self, tensor_map: TensorMap, to: int) -> Callable[[int], None]:
+        cu, rank, address = self.cu, len(tensor_map.shape), ctypes.c_void_p()
+        swizzle = f"{tensor_map.swizzle}B" if tensor_map.swizzle else "NONE"
+        arguments = (
+            ctypes.c_void_p(to),
+            int(
+                getattr(
+                    cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * tensor_map.itemsize}"
+                )
+            ),
+            rank,
+            address,
+            (ctypes.c_uint64 * rank)(*tensor_map.shape),
+            (ctypes.c_uint64 * rank)(*tensor_map.strides),
+            (ctypes.c_uint32 * rank)(*tensor_map.box),
+            (ctypes.c_uint32 * rank)(*[1] * rank),
+            int(cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE),
+            int(getattr(cu.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}")),
+            int(cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B),
+            int(cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+        )
+
+        def encode(pointer: int) -> None:
+            address.value = pointer
+            if self._encode_map(*arguments) and (
+                status := self.in_context(self._encode_map, *arguments)
+            ):
+                raise self.error(f"encoding {tensor_map}", status)
+
+        return encode
 
     def dlpack_stream(self, stream: int | None) -> int | None:
         # DLPack calls the default stream 1 or None, and -1 asks for no ordering.

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from ..layout import BlockLayout
-from ..ops.block_sparse_dot import BlockSparseDot
+from ..ops.block_sparse.dot import BlockSparseDot
 from ..ops.simt_matmul import Float32SimtMatmul
 from .harness import Call, Harness, Row
 

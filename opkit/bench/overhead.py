@@ -19,7 +19,7 @@ import triton.language as tl
 from cuda.bindings import driver
 
 from ..layout import BlockLayout
-from ..ops.block_sparse_dot import BlockSparseDot
+from ..ops.block_sparse.dot import BlockSparseDot
 from ..ops.simt_matmul import Float32SimtMatmul
 from .harness import Call, Harness, Row
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import numbers
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -15,7 +16,7 @@ from ..backends.spec import DType, HostArray, as_integer
 from ..base import Operator
 from ..operand import Operand, Verdict
 from .matrix import Matrix, bucket
-from .product_check import check_product, combine_rows, product_samples
+from .product_check import check_product, dense_factor, product_samples
 
 
 def as_flag(name: str, value: Any) -> bool:
@@ -85,6 +86,7 @@ class Gemm(Operator):
         shape = self._shape(self.m, self.n)
         return (Operand("out", shape, self.dtypes()[1], layout="any", read=self.beta != 0),)
 
+    @functools.cached_property
     def _matrices(self) -> tuple[Matrix, Matrix, Matrix]:
         """As they lie in memory: a as (m, k), b as (n, k), and the output."""
         a, b, out = (Matrix.of(name, self.specs[name]) for name in ("a", "b", "out"))
@@ -101,19 +103,17 @@ class Gemm(Operator):
         return product + self.beta * np.asarray(out, np.float64) if self.beta else product
 
     def samples(self, rng: np.random.Generator) -> Sequence[Sequence[HostArray]]:
-        return product_samples(self.inputs, rng)
+        return product_samples(self, self.k, rng)
 
     def verify(self, result: Any, *inputs: Any, out: Any = None) -> Verdict:
         if type(self).reference is not Gemm.reference:  # a subclass computes something else
             return super().verify(result, *inputs, out=out)
         a, b = self._factors(*inputs)
-        return check_product(
-            result, a, lambda rows, power: combine_rows(rows, b, power), self.alpha, self.beta, out
-        )
+        return check_product(result, a, dense_factor(b), self.alpha, self.beta, out)
 
     def tuning_key(self) -> Any:
         sizes = bucket(self.batches), bucket(self.m), self.n, self.k
-        layouts = [matrix.layout_class for matrix in self._matrices()]
+        layouts = [matrix.layout_class for matrix in self._matrices]
         return sizes, layouts, [*map(str, self.dtypes())], self.alpha == 0, self.beta == 0
 
     def num_flops(self) -> int:

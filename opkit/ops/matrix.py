@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -9,11 +11,21 @@ from typing import Any
 import numpy as np
 
 from ..backends.launch import Pointer, Struct
-from ..backends.spec import ALIGNMENT, TensorSpec
+from ..backends.spec import ALIGNMENT, DType, TensorSpec
 
 # Kernels step a few tiles past an edge before they test for it, so 32 bits need room to spare.
 _NARROW_LIMIT = 2**30
 _TILE_REACH = 1024
+
+
+def cpp(template: str, *arguments: Any) -> str:
+    """A C++ template with its arguments: numbers, flags, dtypes and names."""
+    words = (str(x).lower() if isinstance(x, bool) else str(x) for x in arguments)
+    return f"{template}<{', '.join(words)}>"
+
+
+def sum_dtype(dtype: DType) -> DType:
+    return dtype if dtype == np.float64 else np.dtype(np.float32)
 
 
 @dataclass(frozen=True)
@@ -47,25 +59,26 @@ class Matrix:
     """A batch of matrices in memory. As a factor, its rows are the lines and its columns are k."""
 
     name: str
+    batches: int
     rows: int
     columns: int
     strides: tuple[int, int, int]  # of batch, row and column
     aligned: bool
-    itemsize: int
+    dtype: DType
 
     @classmethod
     def of(cls, name: str, spec: TensorSpec) -> Matrix:
         batches, rows, columns = (1, *spec.shape)[-3:]
         batch, row, column = (0, *spec.strides)[-3:]
         strides = batch * (batches > 1), row * (rows > 1), column * (columns > 1)
-        return cls(name, rows, columns, strides, spec.alignment == ALIGNMENT, spec.dtype.itemsize)
+        return cls(name, batches, rows, columns, strides, spec.alignment == ALIGNMENT, spec.dtype)
 
     def transposed(self, really: bool = True) -> Matrix:
         if not really:
             return self
         batch, row, column = self.strides
         strides = batch, column, row
-        return Matrix(self.name, self.columns, self.rows, strides, self.aligned, self.itemsize)
+        return dataclasses.replace(self, rows=self.columns, columns=self.rows, strides=strides)
 
     @property
     def row_major(self) -> bool:
@@ -81,23 +94,18 @@ class Matrix:
         batch, slow, fast = walked.strides
         if fast != 1 and walked.columns > 1:
             return "kStrided"
-        even = all(stride * self.itemsize % ALIGNMENT == 0 for stride in (batch, slow))
+        even = all(stride * self.dtype.itemsize % ALIGNMENT == 0 for stride in (batch, slow))
         return "kVectors" if self.aligned and even else "kContiguous"
 
-    @property
-    def has_vectors_along_k(self) -> bool:
-        return self.row_major and self.access(True) == "kVectors"
-
-    @property
+    @functools.cached_property
     def layout_class(self) -> tuple[bool, str]:
         return self.row_major, self.access(self.row_major)
 
     def factor_type(self) -> str:
-        along_k, access = self.layout_class
-        return f"Factor<float, Index, {str(along_k).lower()}, {access}>"
+        return cpp("Factor", self.dtype, "Index", *self.layout_class)
 
-    def product_type(self) -> str:
-        return f"Product<float, Index, {self.access(True)}>"
+    def product_type(self, scaled: bool = False) -> str:
+        return cpp("Product", self.dtype, "Index", self.access(True), scaled)
 
     def factor(self, index: Index) -> Struct:
         return Struct(Pointer(self.name), *index(*self.strides))

@@ -2,27 +2,31 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from ..backends.launch import Launch
-from ..backends.spec import DType, ceil_div
+from ..backends.spec import DType, TensorSpec, ceil_div
 from ..backends.target import Target
 from ..config import Config
 from .gemm import Gemm
-from .matrix import Index, Matrix, bucket, tile_grid
-from .simt_tile import BY_LINES, UNTURNED, VIA_REGISTERS, Routes, SimtTile, in_waves, soft_max
-from .split_k import ADD_SPLITS, SplitK, split_counts
+from .matrix import Index, Matrix, bucket, cpp, tile_grid
+from .simt_tile import SimtTile
+from .split_k import SplitK, split_counts
+from .tile import in_waves, soft_max
 
-# Tile m, n, k; warp tile m, n; stages. Each also serves transposed.
-_SHAPES = [
+Shape = tuple[int, int, int, int, int, int]
+"""Tile m, n, k; warp tile m, n; stages."""
+
+# Each also serves transposed.
+_WIDE_SHAPES: list[Shape] = [
     (128, 256, 16, 64, 64, 2),
     (128, 256, 8, 64, 64, 2),
     (128, 128, 16, 64, 32, 2),
     (128, 128, 16, 64, 64, 2),
-    (128, 128, 8, 64, 64, 2),
     (128, 128, 8, 64, 64, 4),
     (64, 256, 16, 32, 64, 2),
     (64, 128, 16, 32, 64, 2),
@@ -30,22 +34,20 @@ _SHAPES = [
     (64, 64, 16, 32, 32, 2),
     (32, 256, 16, 32, 64, 2),
     (32, 128, 16, 32, 32, 2),
-    (32, 128, 16, 32, 32, 4),
     (32, 64, 32, 16, 32, 2),
     (32, 32, 32, 16, 16, 3),
-    (16, 256, 16, 16, 64, 2),
     (16, 128, 16, 16, 32, 4),
     (16, 128, 32, 16, 32, 2),
     (16, 64, 32, 16, 16, 3),
     (8, 128, 32, 8, 32, 3),
     (8, 32, 32, 8, 16, 4),
 ]
-_TILES = list(dict.fromkeys(t for s in _SHAPES for t in (SimtTile(*s), SimtTile(*s).transposed())))
 # The matrix-vector kernel's columns and values of k for each pass of a block.
 _SWEEPS = [(8, 512), (32, 128), (128, 32), (512, 8)]
 _MAX_VECTORS = 4
 _BAND_ROWS = 1024
 _BYTES_PER_CYCLE = 10  # of device memory, for each processor
+_FLOAT32 = np.dtype(np.float32)
 
 _SOURCE = """#include "opkit/{kernel}.h"
 using namespace opkit;
@@ -58,42 +60,56 @@ extern "C" __global__ void __launch_bounds__(Tile::kThreads, kResident)
 """
 
 
-def _routes(tile: SimtTile, a: Matrix, b: Matrix) -> Routes:
-    # Registers carry one slice at a time, so a deeper pipeline needs asynchronous copies.
-    along_k = VIA_REGISTERS if tile.stages == 2 else UNTURNED if tile.sums <= 32 else BY_LINES
-    first, second = (along_k if x.has_vectors_along_k else BY_LINES for x in (a, b))
-    return first, second
+def _transposed(shape: Shape) -> Shape:
+    m, n, k, warp_m, warp_n, stages = shape
+    return n, m, k, warp_n, warp_m, stages
 
 
-def _fits(tile: SimtTile, target: Target) -> int:
-    """Resident blocks in the worst layout, so that the search space is the same for every one."""
-    along_k = Matrix("", 2, 4, (0, 4, 1), True, 4)
-    routes = _routes(tile, along_k, along_k), (BY_LINES, BY_LINES)
-    return min(t.resident(target, r) for t in (tile, tile.transposed()) for r in routes)
+_SHAPES = list(dict.fromkeys(s for wide in _WIDE_SHAPES for s in (wide, _transposed(wide))))
 
 
-@dataclass(frozen=True)
+@functools.cache
+def _resident(shape: Shape, target: Target) -> int:
+    """In the worst layout, so that the search space is the same for every one."""
+    factors = [Matrix.of("", TensorSpec((4, 4), _FLOAT32, strides)) for strides in ((4, 1), (1, 4))]
+    tiles = (SimtTile(*s, x, x) for s in (shape, _transposed(shape)) for x in factors)
+    return min(tile.resident(target) for tile in tiles)
+
+
 class _Job:
-    """The problem as the kernel sees it, which may be the transpose of the user's."""
+    """A config applied to the problem, or to its transpose if the kernel prefers that."""
 
-    a: Matrix
-    b: Matrix
-    out: Matrix
-    tile: SimtTile | None  # None for the matrix-vector kernel
-    size: tuple[int, int, int]
-    split: SplitK
+    def __init__(self, a: Matrix, b: Matrix, out: Matrix, config: Config) -> None:
+        self.tile = None
+        if "sweep" in config:
+            if out.columns < out.rows:  # the vectors go on the left
+                a, b, out = b, a, out.transposed()
+            self.size = out.rows, *config["sweep"]
+        else:
+            shape: Shape = *config["tile"], *config["warp"], config["stages"]
+            if not out.row_major:  # the output's rows should be contiguous
+                a, b, out, shape = b, a, out.transposed(), _transposed(shape)
+            self.tile, self.size = SimtTile(*shape, a, b), shape[:3]
+        self.a, self.b, self.out = a, b, out
+        self.kernel = "simt_gemm" if self.tile else "simt_gemv"
 
-    @property
-    def grid(self) -> tuple[int, int]:
-        return ceil_div(self.out.rows, self.size[0]), ceil_div(self.out.columns, self.size[1])
+        m, n, step = self.size
+        self.steps = max(1, ceil_div(a.columns, config["split_k"] * step))
+        splits = max(1, ceil_div(a.columns, self.steps * step))
+        sizes = out.batches, out.rows, out.columns, a.columns
+        self.split = SplitK(*sizes, splits, self.steps * step, _FLOAT32)
+        self.grid = ceil_div(out.rows, max(m, 1)), ceil_div(out.columns, n)
+        self.blocks = self.grid[0] * self.grid[1] * out.batches * splits
 
-    @property
-    def blocks(self) -> int:
-        return self.grid[0] * self.grid[1] * self.split.batches * self.split.splits
-
-    @property
-    def kernel(self) -> str:
-        return "simt_gemm" if self.tile else "simt_gemv"
+    def cycles(self, target: Target, nbytes: int) -> float:
+        """An estimate, fitted together with `SimtTile.cycles`."""
+        memory = nbytes / (_BYTES_PER_CYCLE * target.processors)
+        if self.tile:
+            work = self.tile.cycles(target, self.blocks, self.steps)
+        else:
+            work = in_waves(target, self.blocks, 4, lambda together: 700 * self.steps + 160)
+            memory *= 0.87 + 3.3 / self.size[1 + self.b.row_major]  # short runs waste bandwidth
+        return float(soft_max(work, memory) + self.split.cycles(target))
 
 
 @dataclass(frozen=True)
@@ -105,7 +121,7 @@ class Float32SimtMatmul(Gemm):
     """
 
     def dtypes(self) -> tuple[DType, DType]:
-        return np.dtype(np.float32), np.dtype(np.float32)
+        return _FLOAT32, _FLOAT32
 
     def _configs(self, target: Target) -> Iterator[Config]:
         # Bucketed sizes, so that all operators that share a tuning result share a search space.
@@ -120,81 +136,49 @@ class Float32SimtMatmul(Gemm):
             for columns, step in _SWEEPS:
                 for count in splits(batches * ceil_div(max(m, n), columns), 4, step):
                     yield Config(sweep=(columns, step), split_k=count)
-        for tile in _TILES:
-            blocks = batches * ceil_div(m, tile.m) * ceil_div(n, tile.n)
-            for count in splits(blocks, _fits(tile, target), tile.k):
-                yield Config(**tile.parameters, split_k=count)
+        for shape in _SHAPES:
+            blocks = batches * ceil_div(m, shape[0]) * ceil_div(n, shape[1])
+            for count in splits(blocks, _resident(shape, target), shape[2]):
+                yield Config(tile=shape[:3], warp=shape[3:5], stages=shape[5], split_k=count)
 
     def search_space(self, target: Target) -> Sequence[Config]:
-        matrices, nbytes = self._matrices(), self.num_bytes()
+        nbytes = self.num_bytes()
         return sorted(
-            self._configs(target), key=lambda c: _cycles(self._job(c, matrices), target, nbytes)
+            self._configs(target), key=lambda c: _Job(*self._matrices, c).cycles(target, nbytes)
         )
-
-    def _job(self, config: Config, matrices: tuple[Matrix, Matrix, Matrix] | None = None) -> _Job:
-        a, b, out = matrices or self._matrices()
-        tile = None if "sweep" in config else SimtTile.of(config)
-        # The kernels want the vectors on the left, and the output's rows contiguous.
-        if not out.row_major if tile else self.n < self.m:
-            a, b, out, tile = b, a, out.transposed(), tile and tile.transposed()
-        size = (tile.m, tile.n, tile.k) if tile else (out.rows, config.sweep[0], config.sweep[1])
-        split = SplitK(self.batches, out.rows, out.columns, self.k, config["split_k"], size[2])
-        return _Job(a, b, out, tile, size, split)
 
     def _index(self, job: _Job) -> Index:
         return Index.covering(self.specs.values(), job.split.workspace_bytes // 4)
 
     def workspace_bytes(self, target: Target, config: Config) -> int:
-        return self._job(config).split.workspace_bytes
+        return _Job(*self._matrices, config).split.workspace_bytes
 
     def source(self, target: Target, config: Config) -> str:
-        job = self._job(config)
+        job = _Job(*self._matrices, config)
         index = self._index(job)
-        if job.tile:
-            roomy = index.wide or any(x.layout_class[1] == "kStrided" for x in (job.a, job.b))
-            tile = job.tile.declaration(target, _routes(job.tile, job.a, job.b), roomy)
-        else:
-            tile = f"using Tile = GemvTile<{', '.join(map(str, job.size))}>;\n"
-            tile += "constexpr int kResident = 2;"
-        first_out = job.split.partial if job.split.asked > 1 else job.out
-        types = {
-            "a": job.a.factor_type(),
-            "b": job.b.factor_type(),
-            "out": first_out.product_type(),
-        }
-        main = _SOURCE.format(kernel=job.kernel, index=index, tile=tile, **types)
-        return main + ADD_SPLITS.format(out=job.out.product_type())
+        sweep = f"using Tile = {cpp('GemvTile', *job.size)};\nconstexpr int kResident = 2;"
+        main = _SOURCE.format(
+            kernel=job.kernel,
+            index=index,
+            tile=job.tile.declaration(target, index) if job.tile else sweep,
+            a=job.a.factor_type(),
+            b=job.b.factor_type(),
+            out=job.split.first_out(job.out).product_type(scaled=True),
+        )
+        return main + job.split.source(job.out.product_type(scaled=True))
 
     def launches(self, target: Target, config: Config) -> Sequence[Launch]:
-        job = self._job(config)
+        job = _Job(*self._matrices, config)
         index, split, (m, n, k) = self._index(job), job.split, job.size
-        if job.tile:
-            threads = job.tile.threads
-            shared = job.tile.shared_bytes(_routes(job.tile, job.a, job.b))
-        else:
-            threads = n * k // 16
-            shared = 16 * m * threads
+        threads = job.tile.threads if job.tile else n * k // 16
+        shared = job.tile.shared_bytes if job.tile else 16 * m * threads
         out = job.out.product(index, self.alpha, self.beta)
         arguments = (
             job.a.factor(index),
             job.b.factor(index),
-            split.partial.product(index) if split.asked > 1 else out,
+            split.first_out(job.out).product(index) if split.splits > 1 else out,
             split.shape(index),
-            tile_grid(*job.grid, band=_BAND_ROWS // m),
+            tile_grid(*job.grid, band=_BAND_ROWS // max(m, 1)),
         )
         main = Launch(job.kernel, job.blocks, threads, arguments, shared_bytes=shared)
-        return [main, split.final_launch(target, index, out)][: 1 + (split.asked > 1)]
-
-
-def _cycles(job: _Job, target: Target, nbytes: int) -> float:
-    """An estimate, fitted together with `SimtTile.cycles`."""
-    split, factors = job.split, (job.a, job.b)
-    steps = split.share / job.size[2]
-    memory = nbytes / (_BYTES_PER_CYCLE * target.processors)
-    if job.tile:
-        work = job.tile.cycles(target, _routes(job.tile, *factors), factors, job.blocks, steps)
-    else:
-        work = in_waves(target, job.blocks, 4, lambda together: 700 * steps + 160)
-        memory *= 0.87 + 3.3 / job.size[2 if job.b.row_major else 1]  # short runs waste bandwidth
-    adding = 6000 + split.workspace_bytes / (13 * target.processors) if split.asked > 1 else 0
-    return soft_max(work, memory) + adding
+        return [main, *split.launches(target, index, out)]

@@ -5,14 +5,15 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from ..backends.launch import Launch, Pointer, Struct
-from ..backends.spec import ceil_div
+from ..backends.spec import DType, ceil_div
 from ..backends.target import Target
 from .matrix import Index, Matrix
 
 _THREADS = 256
+_COUNTS = sorted(base << shift for shift in range(10) for base in (2, 3))
 
-ADD_SPLITS = """
-extern "C" __global__ void add_splits(const float* partial, {out} out, GemmShape<Index> shape,
+_SOURCE = """
+extern "C" __global__ void add_splits(const {sum}* partial, {out} out, GemmShape<Index> shape,
                                       Index batches) {{
   opkit::add_splits(partial, out, shape, batches);
 }}
@@ -21,47 +22,54 @@ extern "C" __global__ void add_splits(const float* partial, {out} out, GemmShape
 
 def split_counts(blocks: int, slots: int, most: int) -> list[int]:
     """The splits worth trying for `blocks` blocks on a device that holds `slots` at once."""
-    counts = (base << shift for shift in range(10) for base in (2, 3))
-    return [1, *sorted(c for c in counts if c <= most and blocks * c <= 4 * slots)]
+    return [1, *(count for count in _COUNTS if count <= most and blocks * count <= 4 * slots)]
 
 
-@dataclass(frozen=True)
+@dataclass
 class SplitK:
-    """A batch of (m, n, k) products, with k cut into at most `asked` shares of whole `step`s."""
+    """A batch of (m, n, k) products, with k cut into `splits` shares that are summed in `dtype`."""
 
     batches: int
     m: int
     n: int
     k: int
-    asked: int
-    step: int
+    splits: int
+    share: int
+    dtype: DType
 
     @property
-    def share(self) -> int:
-        return max(1, ceil_div(self.k, self.asked * self.step)) * self.step
-
-    @property
-    def splits(self) -> int:
-        return max(1, ceil_div(self.k, self.share))
-
-    @property
-    def partial(self) -> Matrix:
-        pitch = ceil_div(self.n, 4) * 4
-        return Matrix("workspace", self.m, self.n, (self.m * pitch, pitch, 1), True, 4)
+    def _pitch(self) -> int:
+        return ceil_div(self.n, 4) * 4
 
     @property
     def workspace_bytes(self) -> int:
-        return 4 * self.batches * self.splits * self.partial.strides[0] * (self.asked > 1)
+        layers = self.batches * self.splits if self.splits > 1 else 0
+        return layers * self.m * self._pitch * self.dtype.itemsize
+
+    def first_out(self, out: Matrix) -> Matrix:
+        """Where the first kernel writes: the workspace, or with no split `out` itself."""
+        if self.splits == 1:
+            return out
+        strides, layers = (self.m * self._pitch, self._pitch, 1), self.batches * self.splits
+        return Matrix("workspace", layers, self.m, self.n, strides, True, self.dtype)
 
     def shape(self, index: Index) -> Struct:
         return Struct(*index(self.m, self.n, self.k, self.splits, self.share))
 
-    def final_launch(self, target: Target, index: Index, out: Struct) -> Launch:
-        runs = self.batches * self.partial.strides[0] // 4
-        helpers = 1
+    def cycles(self, target: Target) -> float:
+        """An estimate of what the split adds."""
+        return 6000 + self.workspace_bytes / (13 * target.processors) if self.splits > 1 else 0
+
+    def source(self, out_type: str) -> str:
+        return _SOURCE.format(sum=self.dtype.name, out=out_type) if self.splits > 1 else ""
+
+    def launches(self, target: Target, index: Index, out: Struct) -> list[Launch]:
+        if self.splits == 1:
+            return []
+        runs, helpers = self.batches * self.m * self._pitch // 4, 1
         while helpers < min(32, self.splits // 2) and runs * helpers < 1024 * target.processors:
             helpers *= 2
         width = _THREADS // helpers
         arguments = Pointer("workspace"), out, self.shape(index), index(self.batches)[0]
-        grid, shared = ceil_div(runs, width), 16 * _THREADS * (helpers > 1)
-        return Launch("add_splits", grid, (width, helpers), arguments, shared_bytes=shared)
+        grid, shared = ceil_div(runs, width), 4 * self.dtype.itemsize * _THREADS * (helpers > 1)
+        return [Launch("add_splits", grid, (width, helpers), arguments, shared_bytes=shared)]

@@ -1,28 +1,22 @@
-"""The look-up table that drives kernels/simt_block_sparse.h."""
+"""The look-up table that drives kernels/block_sparse.h."""
 
 from __future__ import annotations
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..layout import BlockLayout
+from ...layout import BlockLayout
+from .problem import column_counts
 
 
-def column_counts(layout: BlockLayout, transpose: bool) -> NDArray[np.int64]:
-    """How many blocks feed each block column of `x @ W`, or of `x @ W.T`."""
-    if transpose:
-        return np.diff(layout.indptr).astype(np.int64)
-    return np.bincount(layout.indices, minlength=layout.grid[1])
-
-
-def look_up_table(layout: BlockLayout, transpose: bool) -> NDArray[np.int32]:
+def look_up_table(layout: BlockLayout, by_rows: bool) -> NDArray[np.int32]:
     """A header (offset, count, column) for each output block column, then all the columns'
     (input block, weight block) pairs, then a spare pair.
 
     Headers come longest first, so that the short columns fill the gaps at the end of a launch.
     """
-    counts = column_counts(layout, transpose)
-    if transpose:
+    counts = column_counts(layout, by_rows)
+    if by_rows:
         inputs, weights = layout.indices, np.arange(layout.blocks)
     else:
         weights = np.argsort(layout.indices, kind="stable")

@@ -1,0 +1,239 @@
+// Dense times block-sparse on Hopper, for blocks of 16 to 128.
+//
+// What bounds this product is the traffic from L2, most of it for x. So a tile spans several block
+// columns, which the host has grouped by likeness, and each slice of x is loaded once for all of
+// them. A step is that slice and the pieces of W that exist beside it; a bit mask tells the
+// consumers which. The two blocks of a cluster take neighbouring rows and share the loads of W.
+// The grid is persistent, and follows a schedule that the host has balanced.
+#pragma once
+
+#include "opkit/hopper_pipeline.h"
+#include "opkit/matrix.h"
+
+namespace opkit {
+
+// One tile for each block of a cluster. A worker's list ends with steps < 0, and may be read one
+// further.
+struct alignas(16) Task {
+  int32 first_step, steps, row, group;
+};
+
+struct SparseTables {
+  const Task* tasks;  // `per_worker` for each cluster
+  // For each step: each piece's block of W or -1; k; and, a byte each, how many pieces it and the
+  // next three steps have.
+  const int32* steps;
+  const int32* columns;  // the block columns of each group, or -1
+  int32 per_worker, step_words;
+};
+
+// An output that the copy engine can write, and one that threads must write themselves.
+template <class T, bool RowMajor>
+struct MappedProduct {
+  TensorMap map;
+};
+
+template <class Out>
+struct BoundedProduct {
+  Out product;
+  int32 rows;
+};
+
+// M x (Columns * Block) outputs, K values of k a step. Buffers of 64 x 64 stage the output.
+template <class T, int Block, int M, int Columns, int K, bool AlongKX, bool AlongKW, int Cluster,
+          int Buffers, int RingBytes, bool ViaRegisters, int Flag = 0>
+class HopperSparseTile {
+  static constexpr int kConsumers = M > 64 ? 2 : 1, kStrips = M / 64 / kConsumers;
+  static constexpr int kSide = lesser(Block, 64);  // a piece's depth, and a stored box's width
+  static constexpr int kPieces = K / kSide * Columns, kN = Columns * Block;
+  static constexpr int kRecord = kPieces + 2;
+  static constexpr int kBuffer = 64 * 64 * 2;
+
+  using X = Box<M, K, AlongKX>;
+  using W = Box<Block, kSide, AlongKW>;
+  using Sums = float[kStrips * kN / 2];
+
+  using Pipe = Pipeline<kConsumers * Buffers * kBuffer, RingBytes, kConsumers, Cluster>;
+
+  Pipe pipe_;
+  const int lane_ = threadIdx.x % 32, rank_ = blockIdx.x % Cluster;
+  int buffer_ = 0;
+
+ public:
+  static constexpr int kThreads = decltype(pipe_)::kThreads;
+
+  template <class Out>
+  OPKIT_DEVICE void run(const TensorMap& x, const TensorMap& w, const Out& out,
+                        const SparseTables& tables) {
+    Tasks tasks(tables.tasks + blockIdx.x / Cluster * tables.per_worker);
+    if (threadIdx.x == 32) x.prefetch(), w.prefetch();
+    // Together the blocks draw the steps into L2, while each still waits for its first task.
+    const int64 line = int64(threadIdx.x) * gridDim.x + blockIdx.x;
+    if (line * 32 < tables.step_words)
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(tables.steps + line * 32));
+    pipe_.run([&](int warp) { produce(x, w, tasks, tables.steps, warp); },
+              [&](int index) { consume(out, tasks, tables.columns, index); });
+  }
+
+ private:
+  // Reads a task ahead. The lanes hold one word each: the compiler would move a value that they all
+  // share to a uniform register at once, and so wait for the read.
+  struct Tasks {
+    const int32* next;
+    int32 word;
+
+    OPKIT_DEVICE Tasks(const Task* first)
+        : next(&first->first_step + threadIdx.x % 4), word(*next) {}
+
+    OPKIT_DEVICE Task take() {
+      const auto field = [word = word](int i) { return __shfl_sync(~0u, word, i); };
+      word = *(next += 4);
+      return {field(0), field(1), field(2), field(3)};
+    }
+  };
+
+  template <class Out>
+  OPKIT_DEVICE void consume(const Out& out, Tasks tasks, const int32* columns, int index) {
+    for (Task task; (task = tasks.take()).steps >= 0;) {
+      const int column = lane_ < Columns ? columns[task.group * Columns + lane_] : -1;
+      Sums sums = {};
+      OPKIT_NO_UNROLL
+      for (int i = task.steps; i > 0; --i) multiply(sums, index);
+      store(out, sums, index, top(task) + index * kStrips * 64, column);
+    }
+    wait_stores<0>();
+  }
+
+  OPKIT_DEVICE int top(const Task& task) const { return (task.row * Cluster + rank_) * M; }
+
+  // What a producer warp needs of four steps: the sizes of all, and the `own`-th in full.
+  struct Batch {
+    int weight, rest;  // the rest is k in even lanes, and the counts in odd ones
+  };
+
+  OPKIT_DEVICE Batch read(const int32* steps, int first, int own) const {
+    const int32* const records = steps + int64(first) * kRecord;
+    const int32* const record = records + own * kRecord;
+    return {lane_ < kPieces ? record[lane_] : -1, (lane_ % 2 ? records + 1 : record)[kPieces]};
+  }
+
+  // Each batch is read while the one before it is worked on.
+  OPKIT_DEVICE void produce(const TensorMap& x, const TensorMap& w, Tasks tasks, const int32* steps,
+                            int warp) {
+    Task task = tasks.take();
+    Batch ahead = read(steps, task.first_step, warp);
+    for (Task next; task.steps >= 0; task = next) {
+      next = tasks.take();
+      const int own = (warp - pipe_.step()) & 3, next_own = (own - task.steps) & 3;
+      if (task.steps == 0) ahead = read(steps, next.first_step, next_own);
+      for (int done = 0; done < task.steps; done += 4) {
+        const Batch batch = ahead;
+        const int k = __shfl_sync(~0u, batch.rest, 0), counts = __shfl_sync(~0u, batch.rest, 1);
+        const int left = task.steps - done;
+        ahead = read(steps, left > 4 ? task.first_step + done + 4 : next.first_step,
+                     left > 4 ? own : next_own);
+        typename Pipe::Room room;
+        OPKIT_UNROLL
+        for (int i = 0; i < 4 && i < left; ++i) {
+          const auto its = pipe_.allot(X::kBytes + (counts >> 8 * i & 255) * W::kBytes);
+          if (i == own) room = its;
+        }
+        if (own >= left) continue;
+
+        const uint32 mask = __ballot_sync(~0u, batch.weight >= 0);
+        const int place = __popc(mask & ((1u << lane_) - 1));
+        const uint32 to = room.address + X::kBytes + place * W::kBytes;
+        const int depth = uint32(k + lane_ / Columns * kSide) % Block;
+        const Barrier arrived = pipe_.acquire(room, true, mask);
+        if (lane_ == 0) X::load(room.address, x, top(task), k, 0, arrived);
+        if (batch.weight >= 0 && uint32(place + warp) % Cluster == rank_) {
+          W::template load<Cluster, M == 64 && !Flag>(to, w, 0, depth, batch.weight, arrived);
+        }
+      }
+    }
+  }
+
+  OPKIT_DEVICE void multiply(Sums& sums, int index) {
+    const auto step = pipe_.wait();
+    const uint32 own = step.address + X::offset(index * kStrips * 64, 0);
+    Fragment held[kStrips][K / 16];
+    OPKIT_UNROLL
+    for (int i = 0; ViaRegisters && i < kStrips * K / 16; ++i) {
+      const int strip = i % kStrips, k = i / kStrips;
+      const uint32 corner =
+          own + X::offset(threadIdx.x / 32 % 4 * 16, 0) + X::offset(strip * 64, k * 16);
+      held[strip][k] = load_fragment<AlongKX>(X::fragment_row(corner));
+    }
+    const Descriptor x = X::descriptor(own);
+    Descriptor w = W::descriptor(step.address + X::kBytes);
+    OPKIT_UNROLL
+    for (int piece = 0; piece < kPieces; ++piece) {
+      if (!(step.note >> piece & 1)) continue;
+      begin_wgmma();
+      OPKIT_UNROLL
+      for (int i = 0; i < kStrips * kSide / 16; ++i) {
+        const int strip = i % kStrips, depth = i / kStrips * 16,
+                  k = piece / Columns * kSide + depth;
+        float* const to = sums + (strip * kN + piece % Columns * Block) / 2;
+        const Descriptor from_w = w.moved(W::offset(0, depth));
+        if constexpr (ViaRegisters) {
+          wgmma<T, Block, true, AlongKW>(to, held[strip][k / 16], from_w);
+        } else {
+          wgmma<T, Block, AlongKX, AlongKW>(to, x.moved(X::offset(strip * 64, k)), from_w);
+        }
+      }
+      commit_wgmma();
+      w = w.moved(W::kBytes);
+    }
+    finish_wgmma(sums);
+    pipe_.release();
+  }
+
+  // Lane i knows the tile's i-th block `column`. The copy engine writes while the next tile runs.
+  template <class U, bool RowMajor>
+  OPKIT_DEVICE void store(const MappedProduct<U, RowMajor>& out, const Sums& sums, int index,
+                          int top, int column) {
+    using Part = Box<64, kSide, RowMajor>;
+    const int warp = threadIdx.x / 32 % 4;
+    OPKIT_UNROLL
+    for (int i = 0; i < kStrips * kN; i += 64) {
+      const uint32 buffer = pipe_.spare + (index * Buffers + buffer_++ % Buffers) * kBuffer;
+      if (warp == 0) wait_stores<Buffers - 1>();
+      sync_warpgroup(index);
+      OPKIT_UNROLL
+      for (int n = 0; n < 64; n += 16) {
+        const uint32 corner =
+            buffer + n / kSide * Part::kBytes + Part::offset(warp * 16, n % kSide);
+        store_fragment<U, RowMajor>(Part::fragment_row(corner), sums + (i + n) / 2);
+      }
+      fence_for_stores();
+      sync_warpgroup(index);
+      if (warp > 0) continue;
+      const int part = lane_ - i % kN / Block;
+      if (part >= 0 && part < 64 / kSide && column >= 0) {
+        const int row = top + i / kN * 64, left = column * Block + i % Block;
+        store_box(buffer + part * Part::kBytes, out.map, RowMajor ? left : row,
+                  RowMajor ? row : left, 0);
+      }
+      commit_stores();
+    }
+  }
+
+  template <class Out>
+  OPKIT_DEVICE void store(const BoundedProduct<Out>& out, const Sums& sums, int, int top,
+                          int column) const {
+    OPKIT_UNROLL
+    for (int i = 0; i < kStrips * kN; i += 8) {
+      const int block = __shfl_sync(~0u, column, i % kN / Block);
+      OPKIT_UNROLL
+      for (int lower = 0; lower < 2; ++lower) {
+        const int row = top + i / kN * 64 + threadIdx.x / 32 % 4 * 16 + lower * 8 + lane_ / 4;
+        const Vector<float, 2> pair = {sums[i / 2 + lower * 2], sums[i / 2 + lower * 2 + 1]};
+        if (block < 0 || row >= out.rows) continue;
+        out.product.store(0, row, block * Block + i % Block + lane_ % 4 * 2, pair, 2);
+      }
+    }
+  }
+};
+
+}  // namespace opkit

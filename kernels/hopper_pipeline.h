@@ -1,0 +1,114 @@
+// A warpgroup that loads and warpgroups that multiply, joined by a ring of bytes in shared memory.
+//
+// Steps take only the bytes they need, so sparse steps, which are small, run further ahead than
+// fixed stages would let them. The blocks of a cluster must go through steps of equal sizes.
+//
+// One warp needs some 600 cycles to start a step's copies, so four share the work. Each follows
+// the ring by itself with allot(), which is cheap, and step s is announced by warp s % 4.
+#pragma once
+
+#include "opkit/hopper.h"
+
+namespace opkit {
+
+// The first Spare bytes of shared memory are left to the kernel, and Bytes to the ring.
+template <int Spare, int Bytes, int Consumers, int Cluster>
+class Pipeline {
+  static constexpr int kSlots = 16;  // of barriers
+  // Four fewer, so that no barrier can turn twice while a producer warp is between its steps.
+  static constexpr int kInFlight = kSlots - 4;
+
+ public:
+  static constexpr int kThreads = 128 * (Consumers + 1);
+
+  // A step's place in the ring. `end` counts all bytes since the start, and may wrap.
+  struct Room {
+    int step;
+    uint32 address, bytes, end;
+  };
+
+  // What consumers learn of a step: where its bytes are, and a word from the producer.
+  struct Step {
+    uint32 address, note;
+  };
+
+  const uint32 spare = shared_address(shared_memory<char>());
+
+  // Runs `produce(warp)` in the four producer warps, and `consume(index)` in each consumer.
+  template <class Produce, class Consume>
+  OPKIT_DEVICE void run(Produce produce, Consume consume) {
+    if (spare % 1024) __trap();  // the swizzle follows the address
+    if (threadIdx.x == 0) {
+      OPKIT_UNROLL
+      for (int i = 0; i < kSlots; ++i) full(i).init(1), empty(i).init(4 * Consumers * Cluster);
+    }
+    publish_barriers<Cluster>();
+    const int warp = uniform(threadIdx.x / 32);
+    if (warp >= 4 * Consumers) {
+      if constexpr (Consumers > 1) set_registers<56, false>();
+      produce(warp % 4);
+      // Other blocks arrive at this one's barriers, so it must outlive their last step.
+      if (Cluster > 1 && (step_ + 3) % 4 == warp % 4) wait_until_consumed(step_ - 1);
+    } else {
+      if constexpr (Consumers > 1) set_registers<224, true>();
+      consume(warp / 4);
+    }
+  }
+
+  // The number of the next step.
+  OPKIT_DEVICE int step() const { return step_; }
+
+  // Every producer warp calls this for every step.
+  OPKIT_DEVICE Room allot(uint32 bytes) {
+    const uint32 size = (bytes + 1023) & ~1023;
+    if (head_ + size > Bytes) lap_ += Bytes, head_ = 0;
+    if (threadIdx.x % 32 == (step_ & 31)) start_ = lap_ + head_;
+    const Room room = {step_++, spare + Spare + head_, bytes, lap_ + head_ + size};
+    head_ += size;
+    return room;
+  }
+
+  // Waits until `room` is free. Its copies must then report to the barrier that is returned.
+  OPKIT_DEVICE Barrier acquire(const Room& room, bool announce, uint32 note) const {
+    const int clear = __popc(__ballot_sync(~0u, int(start_ + Bytes - room.end) >= 0));
+    wait_until_consumed(greater(step_ - clear - 1, room.step - kInFlight));
+    if (announce && threadIdx.x % 32 == 0) {
+      asm volatile("st.shared.v2.b32 [%0], {%1, %2};" ::"r"(control(2, room.step)),
+                   "r"(room.address), "r"(note));
+      full(room.step).arrive_and_expect(room.bytes);
+    }
+    return full(room.step);
+  }
+
+  OPKIT_DEVICE Step wait() const {
+    full(step_).wait(uint32(step_) / kSlots % 2);
+    uint32 address, note;
+    asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];"
+                 : "=r"(address), "=r"(note)
+                 : "r"(control(2, step_)));
+    return {uniform(address), uniform(note)};
+  }
+
+  OPKIT_DEVICE void release() {
+    const uint32 lane = threadIdx.x % 32;
+    if (lane < Cluster) Cluster > 1 ? empty(step_).arrive_at(lane) : empty(step_).arrive();
+    ++step_;
+  }
+
+ private:
+  OPKIT_DEVICE uint32 control(int table, uint32 step) const {
+    return spare + Spare + Bytes + 8 * (table * kSlots + step % kSlots);
+  }
+  OPKIT_DEVICE Barrier full(uint32 step) const { return {control(0, step)}; }
+  OPKIT_DEVICE Barrier empty(uint32 step) const { return {control(1, step)}; }
+
+  OPKIT_DEVICE void wait_until_consumed(int step) const {
+    if (step >= 0) empty(step).wait(uint32(step) / kSlots % 2);
+  }
+
+  int step_ = 0;
+  uint32 lap_ = 0, head_ = 0;
+  uint32 start_ = -(1 << 30);  // lane i: where the latest step with number % 32 == i starts
+};
+
+}  // namespace opkit

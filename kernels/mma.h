@@ -1,0 +1,96 @@
+// The tensor-core instructions of sm_80 and later, on 16-bit floats. The cpu backend emulates them.
+//
+// In an 8 x 8 matrix held by a warp, lane l has row l / 4, columns l % 4 * 2 and the next, in one
+// register. A 16 x 16 fragment is four of them: top left, bottom left, top right, bottom right.
+#pragma once
+
+#include "opkit/async_copy.h"
+#include "opkit/dtypes.h"
+
+namespace opkit {
+
+struct Fragment {
+  uint32 at[4];
+};
+
+// The row of 8 values whose address a lane gives, so that a warp moves a fragment of lines x k.
+// Unless AlongK, shared memory holds the transpose.
+template <bool AlongK>
+struct FragmentRow {
+  const int line = threadIdx.x % 16 / 8 * 8 + (AlongK ? threadIdx.x % 8 : 0);
+  const int k = threadIdx.x % 32 / 16 * 8 + (AlongK ? 0 : threadIdx.x % 8);
+};
+
+#ifdef OPKIT_CUDA
+
+template <bool AlongK>
+OPKIT_DEVICE Fragment load_fragment(uint32 address) {
+  Fragment f;
+#define OPKIT_LDMATRIX(how)                                                              \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" how ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+               : "=r"(f.at[0]), "=r"(f.at[1]), "=r"(f.at[2]), "=r"(f.at[3])              \
+               : "r"(address))
+  if constexpr (AlongK) {
+    OPKIT_LDMATRIX("");
+  } else {
+    OPKIT_LDMATRIX(".trans");
+  }
+#undef OPKIT_LDMATRIX
+  return f;
+}
+
+template <bool AlongK>
+OPKIT_DEVICE Fragment load_fragment(const void* row) {
+  return load_fragment<AlongK>(shared_address(row));
+}
+
+// Adds a (16 x 16) times the transpose of b0 and b1 (8 lines x 16) to 16 x 8 sums.
+template <class T>
+OPKIT_DEVICE void mma(float (&sum)[4], const Fragment& a, uint32 b0, uint32 b1) {
+#define OPKIT_MMA(type)                                                 \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type            \
+      ".f32 "                                                           \
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])          \
+      : "r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]), "r"(b0), "r"(b1))
+  if constexpr (kSame<T, float16>) {
+    OPKIT_MMA("f16");
+  } else {
+    OPKIT_MMA("bf16");
+  }
+#undef OPKIT_MMA
+}
+
+#else
+
+template <bool AlongK>
+__attribute__((noinline)) Fragment load_fragment(const void* row) {
+  const int lane = threadIdx.x % 32;
+  Vector<unsigned short, 8> values;
+  opkit_cpu::with_wave(static_cast<const unsigned short*>(row), [&](auto row_of) {
+    for (int i = 0; i < 8; ++i) {
+      const int matrix = i / 2 * 8, line = lane / 4, k = lane % 4 * 2 + i % 2;
+      values.at[i] = AlongK ? row_of(matrix + line)[k] : row_of(matrix + k)[line];
+    }
+  });
+  return __builtin_bit_cast(Fragment, values);
+}
+
+template <class T>
+__attribute__((noinline)) void mma(float (&sum)[4], const Fragment& a, uint32 b0, uint32 b1) {
+  const uint32 registers[] = {a.at[0], a.at[1], a.at[2], a.at[3], b0, b1};
+  float own[12];
+  for (int i = 0; i < 12; ++i) own[i] = reinterpret_cast<const T*>(registers)[i];
+  const int lane = threadIdx.x % 32;
+  opkit_cpu::with_wave(+own, [&](auto values_of) {
+    for (int i = 0; i < 64; ++i) {
+      const int lower = i / 32, column = lane % 4 * 2 + i / 16 % 2, k = i % 16;
+      const float x = values_of(lane / 4 * 4 + k % 8 / 2)[k / 8 * 4 + lower * 2 + k % 2];
+      sum[i / 16] += x * values_of(column * 4 + k % 8 / 2)[8 + k / 8 * 2 + k % 2];
+    }
+  });
+}
+
+#endif
+
+}  // namespace opkit

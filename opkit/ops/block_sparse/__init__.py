@@ -1,0 +1,1 @@
+"""BlockSparseDot: the operator, its kernel families, and the tables that drive them."""

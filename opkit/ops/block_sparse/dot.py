@@ -1,0 +1,177 @@
+"""Matmul with a block-sparse factor or result."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import numpy as np
+
+from ...backends.errors import ArgumentError, ArgumentTypeError
+from ...backends.launch import Launch
+from ...backends.spec import DType, HostArray, as_dtype, as_integer
+from ...backends.target import Target
+from ...base import Operator
+from ...config import Config
+from ...layout import BlockLayout
+from ...operand import Operand, Verdict
+from ..gemm import as_flag
+from ..matrix import Matrix, bucket
+from ..product_check import check_product, check_sampled, product_samples
+from .hopper import HopperKernels, HopperSampledKernels
+from .problem import Kernels, Problem
+from .reference import dense_times_sparse, sampled_product
+from .tiled import TiledKernels
+
+_MODES = ("dds", "dsd", "sdd")
+_DTYPES = ("float16", "bfloat16", "float32", "float64")
+_BEST_FIRST = ("wgmma", "mma", "simt")
+
+
+@dataclass(frozen=True)
+class BlockSparseDot(Operator):
+    """A product in which the matrix W, whose blocks are `layout`, is a factor or the result.
+
+    | mode  | call            | computes                               | with `transpose` |
+    | "dds" | `op(x, values)` | `x @ W`, x has m rows                  | `x @ W.T`        |
+    | "dsd" | `op(values, x)` | `W @ x`, x has m columns               | `W.T @ x`        |
+    | "sdd" | `op(a, b)`      | W's blocks of `a @ b`, of inner size m | refused          |
+
+    `values` is `layout.pack(W)`. Absent blocks are skipped, not multiplied by zero. Sums are in
+    float32, or in float64 for float64, and `out_dtype` is by default `dtype`.
+    """
+
+    m: int
+    layout: BlockLayout
+    _: KW_ONLY
+    mode: str = "dds"
+    transpose: bool = False
+    dtype: Any = "float32"
+    out_dtype: Any = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.layout, BlockLayout):
+            raise ArgumentTypeError(f"layout: expected a BlockLayout, got {type(self.layout)}")
+        if not isinstance(self.mode, str) or self.mode not in _MODES:
+            raise ArgumentError(f"mode: expected one of {', '.join(_MODES)}, got {self.mode!r}")
+        dtype = as_dtype(self.dtype)
+        out_dtype = dtype if self.out_dtype is None else as_dtype(self.out_dtype)
+        for name, given in ("dtype", dtype), ("out_dtype", out_dtype):
+            if given.name not in _DTYPES:
+                raise ArgumentTypeError(
+                    f"{name}: expected one of {', '.join(_DTYPES)}, got {given}"
+                )
+        if (dtype == np.float64) != (out_dtype == np.float64):
+            raise ArgumentTypeError(
+                f"out_dtype: expected float64 only for float64 inputs, and always for them; "
+                f"got {out_dtype} for {dtype}"
+            )
+        vars(self).update(
+            m=as_integer("m", self.m),
+            transpose=as_flag("transpose", self.transpose),
+            dtype=dtype,
+            out_dtype=None if out_dtype == dtype else out_dtype,  # so that it follows in a clone
+        )
+        if self.transpose and self.mode == "sdd":
+            raise ArgumentError('transpose: "sdd" has none; pass transposed views of a and b')
+
+    @property
+    def _by_rows(self) -> bool:
+        return self.transpose != (self.mode == "dsd")
+
+    def _operands(self) -> list[Operand]:
+        m, (rows, columns), values = self.m, self.layout.shape, self.layout.values_shape
+        k, n = (columns, rows) if self._by_rows else (rows, columns)
+        shapes: dict[str, tuple[int, ...]] = {"x": (m, k), "values": values, "out": (m, n)}
+        if self.mode == "dsd":
+            shapes = {"values": values, "x": (k, m), "out": (n, m)}
+        elif self.mode == "sdd":
+            shapes = {"a": (rows, m), "b": (m, columns), "out": values}
+        out_dtype: DType = self.dtype if self.out_dtype is None else self.out_dtype
+        return [
+            Operand(name, shape, out_dtype if name == "out" else self.dtype, layout="any")
+            for name, shape in shapes.items()
+        ]
+
+    @property
+    def inputs(self) -> Sequence[Operand]:
+        return self._operands()[:2]
+
+    @property
+    def outputs(self) -> Sequence[Operand]:
+        return self._operands()[2:]
+
+    @functools.cached_property
+    def _problem(self) -> Problem:
+        of = {name: Matrix.of(name, spec) for name, spec in self.specs.items()}
+        specs, layout = tuple(self.specs.values()), self.layout
+        if self.mode == "sdd":
+            return Problem(layout, self.m, of["a"], of["b"].transposed(), of["out"], specs, True)
+        x, out = (of[name].transposed(self.mode == "dsd") for name in ("x", "out"))
+        w = of["values"].transposed(not self._by_rows)
+        return Problem(layout, self.m, x, w, out, specs, by_rows=self._by_rows)
+
+    def _families(self) -> tuple[type[Kernels], type[Kernels]]:
+        return HopperSampledKernels if self.mode == "sdd" else HopperKernels, TiledKernels
+
+    def _kernels(self, target: Target, config: Config) -> Kernels:
+        return self._families()[config.kernel != "wgmma"](self._problem, target, config)
+
+    def search_space(self, target: Target) -> Sequence[Config]:
+        configs = (c for family in self._families() for c in family.configs(self._problem, target))
+        return sorted(
+            configs, key=lambda c: (_BEST_FIRST.index(c.kernel), self._kernels(target, c).cycles())
+        )
+
+    def constants(self, target: Target, config: Config) -> Mapping[str, HostArray]:
+        return self._kernels(target, config).constants()
+
+    def workspace_bytes(self, target: Target, config: Config) -> int:
+        return self._kernels(target, config).workspace_bytes()
+
+    def source(self, target: Target, config: Config) -> str:
+        return self._kernels(target, config).source()
+
+    def launches(self, target: Target, config: Config) -> Sequence[Launch]:
+        return self._kernels(target, config).launches()
+
+    def reference(self, *inputs: Any, out: Any = None) -> HostArray:
+        first, second = map(np.asarray, inputs)
+        if self.mode == "sdd":
+            return sampled_product(first, second, self.layout)
+        if self.mode == "dsd":
+            return dense_times_sparse(second.T, first, self.layout, self._by_rows).T
+        return dense_times_sparse(first, second, self.layout, self._by_rows)
+
+    def samples(self, rng: np.random.Generator) -> Sequence[Sequence[HostArray]]:
+        problem = self._problem
+        depth = self.m if problem.sampled else problem.counts.max(initial=0) * self.layout.block
+        return product_samples(self, int(depth), rng)
+
+    def verify(self, result: Any, *inputs: Any, out: Any = None) -> Verdict:
+        if type(self).reference is not BlockSparseDot.reference:  # a subclass computes otherwise
+            return super().verify(result, *inputs, out=out)
+        x, values = inputs
+        if self.mode == "sdd":
+            return check_sampled(result, x, values, self.layout)
+        if self.mode == "dsd":
+            result, x, values = result.T, values.T, x
+
+        def times_w(rows: HostArray, power: int) -> HostArray:
+            return dense_times_sparse(rows, values, self.layout, self._by_rows, power)
+
+        return check_product(result, x, times_w)
+
+    def tuning_key(self) -> Any:
+        problem, layout = self._problem, self.layout
+        skew = problem.counts.max(initial=0) * len(problem.counts) / max(layout.blocks, 1)
+        pattern = [round(2 * math.log2(x)) if x else None for x in (layout.density, skew)]
+        operands = [(x.dtype.name, x.layout_class) for x in (problem.a, problem.b, problem.out)]
+        sizes = bucket(self.m), layout.shape, layout.block
+        return problem.sampled, problem.by_rows, sizes, pattern, operands
+
+    def num_flops(self) -> int:
+        return 2 * self.m * self.layout.blocks * self.layout.block**2

@@ -1,0 +1,95 @@
+"""What SimtTile and MmaTile share: a shape, a fit to the device, and a model of waves."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from ..backends.spec import ceil_div
+from ..backends.target import Target
+from .matrix import Index, Matrix
+
+_RESERVED_SHARED_BYTES = 1024  # what the driver takes for each block
+_MAX_RESIDENT = 16
+
+
+def soft_max(*times: Any) -> Any:
+    """The time of things that overlap, though not perfectly."""
+    return sum(time**3 for time in times) ** (1 / 3)
+
+
+def in_waves(target: Target, blocks: int, resident: int, wave: Callable[[int], float]) -> float:
+    """The busiest processor's time, given that of so many blocks running on it together."""
+    full, rest = divmod(ceil_div(blocks, target.processors), resident)
+    return (full and full * wave(resident)) + (rest and wave(rest))
+
+
+@dataclass
+class Tile(ABC):
+    """A thread block's m x n outputs, fed k at a time from the factors `a` and `b`."""
+
+    m: int
+    n: int
+    k: int
+    warp_m: int
+    warp_n: int
+    stages: int
+    a: Matrix
+    b: Matrix
+
+    header: ClassVar[str]
+
+    @property
+    def threads(self) -> int:
+        return (self.m // self.warp_m) * (self.n // self.warp_n) * 32
+
+    @property
+    def sums(self) -> int:
+        """Those of one thread."""
+        return self.warp_m * self.warp_n // 32
+
+    @property
+    @abstractmethod
+    def shared_bytes(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def registers(self) -> int:
+        """What a thread needs to run with no spill."""
+
+    @abstractmethod
+    def cpp_type(self) -> str: ...
+
+    @abstractmethod
+    def cycles(self, target: Target, blocks: int, steps: float) -> float:
+        """An estimate of the time for `blocks` blocks of `steps` slices each."""
+
+    def resident(self, target: Target) -> int:
+        """How many blocks a processor holds at once; 0 if the tile does not fit."""
+        shared, registers = self.shared_bytes, self.registers
+        if (
+            shared > target.shared_bytes_per_block
+            or registers > target.registers_per_thread
+            or self.threads > target.threads_per_block
+        ):
+            return 0
+        # Each of a processor's four schedulers has a quarter of the registers, for whole warps.
+        warps = target.registers_per_processor // 4 // (32 * ceil_div(registers, 8) * 8) * 4
+        return min(
+            min(32 * warps, target.threads_per_processor) // self.threads,
+            max(1, target.shared_bytes_per_processor // (shared + _RESERVED_SHARED_BYTES)),
+            _MAX_RESIDENT,
+        )
+
+    def declaration(self, target: Target, index: Index) -> str:
+        """C++ that defines `Tile` and `kResident`."""
+        resident = self.resident(target)
+        if index.wide or any(x.layout_class[1] == "kStrided" for x in (self.a, self.b)):
+            resident = max(1, resident // 2)  # their addresses take more registers
+        return (
+            f"using Tile = {self.cpp_type()};\n"
+            f"static_assert(Tile::kSharedBytes == {self.shared_bytes});\n"
+            f"constexpr int kResident = {resident};"
+        )
