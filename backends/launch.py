@@ -48,6 +48,7 @@ class TensorMap:
     strides: tuple[int, ...]
     box: tuple[int, ...]
     swizzle: int = 0
+    offset: int = 0  # in bytes, from the operand's address
 
 
 TENSOR_MAP_BYTES = 128

@@ -85,7 +85,9 @@ class _Frame:
         data = memoryview(self._buffer).cast("B")[skipped : skipped + len(template.data)]
         data[:] = template.data
         self._words, self._patches = data.cast("Q"), template.pointers
-        self._maps = [(i, backend.map_encoder(map_, base + at)) for at, i, map_ in template.maps]
+        self._maps = [
+            (i, map_.offset, backend.map_encoder(map_, base + at)) for at, i, map_ in template.maps
+        ]
         self.pointers: list[int] = []
         self._lists, self.launchers = [], []
         for launch, kernel, starts in template.steps:
@@ -96,9 +98,9 @@ class _Frame:
         words, old = self._words, self.pointers
         for word, index, offset in self._patches:
             words[word] = pointers[index] + offset
-        for index, encode in self._maps:
+        for index, offset, encode in self._maps:
             if not old or old[index] != pointers[index]:
-                encode(pointers[index])
+                encode(pointers[index] + offset)
         self.pointers = pointers
 
 
