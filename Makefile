@@ -5,13 +5,16 @@ BIN := $(VENV)/bin
 # The cuda extra needs no GPU, but exists only for Linux. The demo takes it only where there is one.
 CUDA := $(if $(filter Linux,$(shell uname -s)),$(VENV)/.cuda)
 GPU := $(if $(wildcard /dev/nvidiactl /usr/lib/wsl/lib/libcuda.so),$(CUDA))
+# So does hip, and only for x86-64. Its tests also need ROCm's libraries, and skip without them.
+HIP := $(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),$(VENV)/.hip)
+GPU += $(if $(wildcard /dev/kfd),$(HIP))
 
 .PHONY: demo test lint format
 
 demo: $(VENV)/.base $(GPU)
 	$(BIN)/opkit demo
 
-test: $(VENV)/.test $(CUDA)
+test: $(VENV)/.test $(CUDA) $(HIP)
 	$(BIN)/python -m pytest
 
 lint: $(VENV)/.lint
@@ -31,6 +34,10 @@ $(VENV)/.base: setup.cfg
 
 $(VENV)/.cuda: $(VENV)/.base
 	$(BIN)/pip install -q -e '.[cuda]'
+	@touch $@
+
+$(VENV)/.hip: $(VENV)/.base
+	$(BIN)/pip install -q -e '.[hip]'
 	@touch $@
 
 $(VENV)/.test: $(VENV)/.base

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import logging
 import os
 import warnings
 from typing import Any
@@ -14,12 +15,13 @@ from .memo import Memo
 from .spec import as_integer
 from .target import Target
 
-_BUILT_IN = {"cuda": "CudaBackend", "cpu": "CpuBackend"}
-_GPUS = ("cuda",)
+_BUILT_IN = {"cuda": "CudaBackend", "hip": "HipBackend", "cpu": "CpuBackend"}
+_GPUS = ("cuda", "hip")
 
 # A device has one Backend for the life of the process: arrays and streams compare theirs with `is`.
 _backends: Memo[Backend] = Memo(2**31)
 _default: Memo[str] = Memo(1)
+_log = logging.getLogger("opkit")
 
 
 def _plug_ins() -> dict[str, Any]:
@@ -50,14 +52,28 @@ def _backend_class(name: str) -> Any:
     return cls
 
 
+def _fault(name: str) -> str | None:
+    """Why a backend does not start. However it fails, the others must stay usable."""
+    try:
+        get_backend(name)
+    except UnavailableError as error:
+        return str(error)
+    except Exception as error:
+        _log.warning("backend %r failed to start: %r", name, error)
+        return f"backend {name!r} failed to start: {error!r}"
+    return None
+
+
 def _best_backend() -> str:
+    faults = {}
     for name in _GPUS:
-        try:
-            return get_backend(name).name
-        except UnavailableError as error:
-            if _backend_class(name).has_hardware():
-                message = f"opkit is using its slow cpu backend, though there is a GPU: {error}"
-                warnings.warn(message, RuntimeWarning, stacklevel=2)
+        faults[name] = _fault(name)
+        if faults[name] is None:
+            return name
+    for name, fault in faults.items():
+        if _backend_class(name).has_hardware():
+            message = f"opkit is using its slow cpu backend, though there is a GPU: {fault}"
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
     return "cpu"
 
 
@@ -89,14 +105,7 @@ def as_backend(backend: Backend | str | None, device: int = 0) -> Backend:
 
 def available_backends() -> list[str]:
     """The names of the backends that can launch a kernel on this machine."""
-    names = []
-    for name in {**_BUILT_IN, **_plug_ins()}:
-        try:
-            get_backend(name)
-        except UnavailableError:
-            continue
-        names.append(name)
-    return names
+    return [name for name in {**_BUILT_IN, **_plug_ins()} if _fault(name) is None]
 
 
 def compiler_for(target: Target) -> Compiler:

@@ -53,7 +53,7 @@ def _cuda(arch: str, processors: int, shared_kib: int, threads: int) -> Target:
     )
 
 
-def _hip(arch: str, processors: int, wave_size: int, registers: int) -> Target:
+def _hip(arch: str, processors: int, wave_size: int, registers: int, *features: str) -> Target:
     return Target(
         backend="hip",
         arch=arch,
@@ -63,6 +63,7 @@ def _hip(arch: str, processors: int, wave_size: int, registers: int) -> Target:
         shared_bytes_per_processor=64 << 10,
         registers_per_processor=registers,
         registers_per_thread=256,
+        features=frozenset(features),
     )
 
 
@@ -76,9 +77,9 @@ TARGETS = {
         _cuda("sm_90a", 132, 228, 2048),
         _cuda("sm_100", 148, 228, 2048),
         _cuda("sm_120", 170, 100, 1536),
-        _hip("gfx908", 120, 64, 65536),
-        _hip("gfx90a", 104, 64, 131072),
-        _hip("gfx942", 304, 64, 131072),
+        _hip("gfx908", 120, 64, 65536, "mfma"),
+        _hip("gfx90a", 104, 64, 131072, "mfma"),
+        _hip("gfx942", 304, 64, 131072, "mfma"),
         _hip("gfx1100", 96, 32, 98304),
         Target(
             backend="cpu",

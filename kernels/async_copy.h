@@ -35,6 +35,33 @@ OPKIT_DEVICE void wait_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(InFlight) : "memory");
 }
 
+#elif defined(OPKIT_HIP)
+
+// A plain load and store.
+template <int Bytes>
+OPKIT_DEVICE void copy_async(void* to, const void* from, int valid = Bytes) {
+  using Words = uint32 __attribute__((ext_vector_type(Bytes / 4)));
+  Words words = 0;
+  if (valid == Bytes) {
+    words = *static_cast<const Words*>(from);
+  } else {
+    OPKIT_UNROLL
+    for (int i = 0; i < Bytes / 4 - 1; ++i) {
+      if (4 * i + 4 <= valid) words[i] = static_cast<const uint32*>(from)[i];
+    }
+  }
+  *static_cast<Words*>(to) = words;
+  OPKIT_NO_UNROLL
+  for (int i = valid & ~3; i < valid; ++i) {
+    static_cast<char*>(to)[i] = static_cast<const char*>(from)[i];
+  }
+}
+
+OPKIT_DEVICE void commit_copies() {}
+
+template <int InFlight>
+OPKIT_DEVICE void wait_copies() {}
+
 #else
 
 template <int Bytes>

@@ -16,6 +16,9 @@ struct float16 {
     asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
     return x;
   }
+#elif defined(OPKIT_HIP)
+  OPKIT_DEVICE float16(float x) : bits(__builtin_bit_cast(unsigned short, _Float16(x))) {}
+  OPKIT_DEVICE operator float() const { return __builtin_bit_cast(_Float16, bits); }
 #else
   // Not every host compiler has _Float16.
   OPKIT_DEVICE float16(float x) {

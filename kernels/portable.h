@@ -1,7 +1,7 @@
 // What a kernel needs to compile on every backend. It includes no toolkit or standard header:
 // run-time compilers lack them, and they would triple the host compiler's time.
 //
-// The backend defines OPKIT_CUDA or OPKIT_CPU, and OPKIT_WAVE_SIZE.
+// The backend defines OPKIT_CUDA, OPKIT_HIP or OPKIT_CPU, and OPKIT_WAVE_SIZE.
 #pragma once
 
 #define OPKIT_DEVICE __device__ __forceinline__

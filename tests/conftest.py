@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import opkit
+from opkit.backends.registry import compiler_for
 
 
 def pytest_generate_tests(metafunc):
@@ -23,6 +24,17 @@ def cuda():
         return opkit.get_backend("cuda")
     except opkit.UnavailableError as error:
         pytest.skip(f"needs a GPU: {error.reason}")
+
+
+@pytest.fixture(scope="session")
+def rocm():
+    """hiprtc, which needs no GPU. CI must have it."""
+    try:
+        compiler_for(opkit.Target.parse("hip:gfx942"))
+    except opkit.UnavailableError as error:
+        if os.environ.get("CI"):
+            raise
+        pytest.skip(str(error))
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -22,14 +22,35 @@ T = np.arange(64)
         ("extern __shared__ float s[]; s[t] = in[t]; __syncwarp(); out[t] = s[t ^ 1];", T ^ 1),
         ("out[t] = opkit::shuffle_xor(in[t], 5);", T ^ 5),
         ("out[t] = __shfl_sync(~0u, in[t], 3, 8);", T // 8 * 8 + 3),
-        ("out[t] = __shfl_down_sync(~0u, in[t], 2);", np.where(T % 32 < 30, T + 2, T)),
-        ("out[t] = __shfl_up_sync(~0u, in[t], 2);", np.where(T % 32 > 1, T - 2, T)),
+        ("out[t] = __shfl_down_sync(~0u, in[t], 2, 32);", np.where(T % 32 < 30, T + 2, T)),
+        ("out[t] = __shfl_up_sync(~0u, in[t], 2, 32);", np.where(T % 32 > 1, T - 2, T)),
         ("if (t >= 32) return; __syncthreads(); out[t] = 1;", T < 32),
         ("out[t] = sqrtf(in[t] * in[t]) + fmaxf(0, expf(0.0f)) + min(t, 1);", T + 1 + (T > 0)),
     ],
 )
 def test_threads_cooperate(backend, body, expected):
     assert_array_equal(Snippet(body).on_range(backend), expected)
+
+
+def test_dynamic_shared_memory_in_any_spelling(backend):
+    body = """__shared__ extern float a [ ] ;
+              extern __align__( 2 * 8 ) __shared__
+                  volatile float b[][8];
+              alignas(16) extern __shared__ const float*c[];
+              float extern __shared__ d[] __attribute__((aligned(16)));
+              a[t] = in[t]; __syncthreads();
+              out[t] = b[t % 8][t / 8] + ((const float*)c)[1] + d[2];"""
+    assert_array_equal(Snippet(body).on_range(backend), T % 8 * 8 + T // 8 + 3)
+
+
+def test_a_launch_after_the_main_thread_has_ended(backend):
+    code = """
+        import atexit, threading, numpy, support
+        def launch():
+            print(support.Scale(999)(numpy.ones(999, "f4")).sum())
+        launch(), atexit.register(launch)
+        threading.Thread(target=lambda: (threading.main_thread().join(), launch())).start()"""
+    assert run_python(code, OPKIT_BACKEND=backend.name).split() == ["1998.0"] * 3
 
 
 @pytest.mark.parametrize("dtype", ["float32", "int32"])
@@ -151,7 +172,7 @@ def test_choosing_a_backend(monkeypatch):
 def test_importing_loads_no_extra():
     code = """
         import sys, opkit
-        print([m for m in ("cuda", "torch", "scipy", "rich", "pytest") if m in sys.modules])"""
+        print(sorted(sys.modules.keys() & {"cuda", "hip", "torch", "scipy", "rich", "pytest"}))"""
     assert run_python(code) == "[]"
 
 
@@ -160,13 +181,27 @@ def test_a_gpu_without_its_packages_gets_a_warning(hardware):
     code = f"""
         import sys, warnings, opkit
         from opkit.backends.cuda.driver import CudaBackend
-        sys.modules["cuda.bindings.driver"] = None
+        sys.modules["cuda.bindings.driver"] = sys.modules["hip"] = None
         CudaBackend.has_hardware = lambda: {hardware}
         with warnings.catch_warnings(record=True, action="always") as caught:
             print(opkit.get_backend(), opkit.get_backend(), *(w.message for w in caught))"""
     output = run_python(code)
     assert output.startswith("cpu cpu")
     assert output.count("pip install 'cuda-bindings") == hardware
+
+
+def test_a_backend_that_crashes_leaves_the_others_usable():
+    code = """
+        import warnings, opkit
+        from opkit.backends.cuda.driver import CudaBackend
+        from opkit.backends.hip.driver import HipBackend
+        CudaBackend.__init__ = HipBackend.__init__ = lambda *_: 1 / 0
+        CudaBackend.has_hardware, HipBackend.has_hardware = lambda: False, lambda: True
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            print(opkit.available_backends(), opkit.get_backend(), *(w.message for w in caught))"""
+    output = run_python(code)
+    assert output.startswith("['cpu'] cpu ")
+    assert output.endswith("'hip' failed to start: ZeroDivisionError('division by zero')")
 
 
 def test_a_backend_by_entry_point(tmp_path):

@@ -20,8 +20,12 @@ from ..target import Target
 
 _RUNTIME = {name: Path(__file__).with_name(name).read_text() for name in ("runtime.h", "fibers.h")}
 _DYNAMIC_SHARED = re.compile(
-    r"extern\s+__shared__\s+(?:__align__\(\d+\)\s+)?([\w:<>, ]+?)\s+(\w+)\[\];"
+    r"""(?P<words> \b(?: extern\b [^;{}/"\#]*? \b__shared__ | __shared__\b [^;{}/"\#]*? \bextern )\b
+                   [^;{}/"\#]*? )
+        \b(?P<name> \w+ ) \s* \[\s*\] (?P<axes> (?: \s* \[ [^\]]+ \] )* ) [^;{}=,]* ;""",
+    re.VERBOSE,
 )
+_NOT_FOR_A_POINTER = re.compile(r"\bextern\b|\b(?:alignas|__align__)\s*\((?:[^()]|\([^()]*\))*\)")
 _REMEDY = "install g++ or clang++, or set CXX"
 
 
@@ -53,8 +57,13 @@ def _has_fma() -> bool:
 
 def _use_dynamic_shared(text: str) -> str:
     """C++ has no `extern __shared__ T name[];`, so it becomes a pointer to the block's memory."""
-    pointer = r"thread_local auto* const \2 = reinterpret_cast<\1*>(opkit_cpu::shared);"
-    return _DYNAMIC_SHARED.sub(pointer, text)
+
+    def as_pointer(match: re.Match[str]) -> str:
+        words, name = _NOT_FOR_A_POINTER.sub("", match["words"]), match["name"]
+        memory = f"reinterpret_cast<decltype({name})>(opkit_cpu::shared)"
+        return f"{words} (*const {name}){match['axes']} = {memory};"
+
+    return _DYNAMIC_SHARED.sub(as_pointer, text)
 
 
 class HostCompiler(Compiler):

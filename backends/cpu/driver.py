@@ -15,7 +15,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 
@@ -56,6 +56,18 @@ def _workers(process: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(_CORES, thread_name_prefix="opkit")
 
 
+def _start_helpers(work: Callable[[], int], count: int) -> list[Future[int]]:
+    """Once the main thread has ended the pool takes no work, and the caller runs every block."""
+    pool, helpers = _workers(os.getpid()), []
+    try:
+        for _ in range(count):
+            helpers.append(pool.submit(work))
+    except RuntimeError as error:
+        if "shutdown" not in str(error):
+            raise
+    return helpers
+
+
 def _thread_memory() -> int:
     """The address of this host thread's shared memory, which its fibers' stacks follow."""
     if not hasattr(_per_thread, "memory"):
@@ -84,8 +96,7 @@ class _CpuKernel(Kernel):
 
         def run(stream: int) -> None:
             next_block = ctypes.c_ulong(0)
-            pool = _workers(os.getpid())
-            helpers = [pool.submit(work, next_block) for _ in range(min(_CORES, blocks) - 1)]
+            helpers = _start_helpers(lambda: work(next_block), min(_CORES, blocks) - 1)
             try:
                 stuck = work(next_block)
             finally:
@@ -101,7 +112,7 @@ class _CpuKernel(Kernel):
 
 
 class CpuBackend(Backend):
-    """With `emulate`, kernels see that architecture's wave size and limits."""
+    """With `emulate`, kernels see that architecture's wave size, limits and matrix instructions."""
 
     name = "cpu"
     dlpack_device_type = 1
@@ -117,7 +128,7 @@ class CpuBackend(Backend):
                 raise ArgumentError(
                     f"emulate: expected one of {', '.join(models)}, got {emulate!r}"
                 )
-            features = models[emulate].features & target.features
+            features = models[emulate].features & (target.features | {"mfma"})
             target = dataclasses.replace(models[emulate], backend="cpu", features=features)
         super().__init__(target, device, f"{platform.machine()} host, {_CORES} cores")
         self._libraries: dict[int, ctypes.CDLL] = {}

@@ -12,6 +12,7 @@ from typing import Any
 
 from ..compiler import Compiled, Compiler, KernelResources
 from ..errors import CompileError, UnavailableError
+from ..gpu import require_kernels
 from ..target import Target
 
 INSTALL = "run: pip install 'cuda-bindings==13.*' 'nvidia-cuda-nvrtc==13.*'"
@@ -99,7 +100,4 @@ class NvrtcCompiler(Compiler):
             nvrtc.nvrtcGetCUBIN(program, cubin)
         finally:
             nvrtc.nvrtcDestroyProgram(program)
-        resources = _resources(log)
-        if missing := [name for name in kernels if name not in resources]:
-            raise CompileError(f'{failure}: it has no extern "C" kernel {missing[0]}', log)
-        return Compiled(bytes(cubin), resources)
+        return require_kernels(Compiled(bytes(cubin), _resources(log)), kernels, failure, log)

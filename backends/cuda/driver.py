@@ -9,19 +9,16 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from ..base import Backend, Kernel
-from ..compiler import Compiled, Compiler
-from ..errors import ArgumentError, DeviceError, OutOfMemoryError, UnavailableError
+from ..base import Kernel
+from ..compiler import Compiler
+from ..errors import ArgumentError, UnavailableError
+from ..gpu import GpuBackend
 from ..launch import Launch, TensorMap
 from ..target import Target, cuda_features
 from .compiler import NvrtcCompiler, import_bindings
 
 _CUDA_13 = 13000
 _NEW_DRIVER = "install NVIDIA's driver, release 580 or later"
-_FORKED = (
-    "CUDA cannot be used in a process that was forked after its parent had started CUDA",
-    "start processes with multiprocessing's 'spawn' method",
-)
 
 
 class _LaunchConfig(ctypes.Structure):
@@ -79,13 +76,14 @@ def _succeeded(result: tuple[Any, ...]) -> bool:
     return not result[0]
 
 
-class CudaBackend(Backend):
+class CudaBackend(GpuBackend):
     name = "cuda"
+    runtime = "CUDA"
     dlpack_device_type = 2
 
     def __init__(self, device: int = 0) -> None:
         self.cu = cu = import_bindings("driver")
-        self._process = os.getpid()
+        self._bind(cu, "cu", {})
         self._start(device)
         handle = self._check("cuDeviceGet", cu.cuDeviceGet(device))
 
@@ -127,7 +125,7 @@ class CudaBackend(Backend):
         except (RuntimeError, OSError):
             raise UnavailableError("there is no NVIDIA driver", _NEW_DRIVER) from None
         if status == cu.CUresult.CUDA_ERROR_NOT_INITIALIZED:
-            raise UnavailableError(*_FORKED)
+            raise self._forked()
         if status:
             remedy = "check nvidia-smi and CUDA_VISIBLE_DEVICES"
             raise UnavailableError(f"CUDA did not start ({status.name})", remedy)
@@ -149,7 +147,6 @@ class CudaBackend(Backend):
 
     @staticmethod
     def has_hardware() -> bool:
-        """Whether this process is meant to see a GPU, judged without cuda-python."""
         hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
         return not hidden and bool(
             glob.glob("/dev/nvidia[0-9]*") or glob.glob("/usr/lib/wsl/lib/libcuda*")
@@ -165,26 +162,13 @@ class CudaBackend(Backend):
         function: Callable[..., int] = ctypes.CFUNCTYPE(ctypes.c_int)(int(address))
         return function
 
-    def error(self, doing: str, status: int) -> Exception:
-        if os.getpid() != self._process:
-            return UnavailableError(*_FORKED)
-        result = self.cu.CUresult(status)
-        kind = OutOfMemoryError if result.name == "CUDA_ERROR_OUT_OF_MEMORY" else DeviceError
-        return kind(f"{doing} failed: {result.name}")
-
-    def _check(self, doing: str, result: tuple[Any, ...]) -> Any:
-        if result[0]:
-            raise self.error(doing, result[0])
-        return result[1] if len(result) > 1 else None
+    def _status_name(self, status: int) -> str:
+        return str(self.cu.CUresult(status).name)
 
     def in_context(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """Calls `function` on this device, and leaves the thread's own device as it was.
-
-        The capture mode is relaxed meanwhile: opkit's own streams are no part of a user's graph.
-        """
         cu = self.cu
         if os.getpid() != self._process:
-            raise UnavailableError(*_FORKED)
+            raise self._forked()
         self._check("entering the context", cu.cuCtxPushCurrent(self.context))
         relaxed = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
         _, mode = cu.cuThreadExchangeStreamCaptureMode(relaxed)
@@ -195,73 +179,16 @@ class CudaBackend(Backend):
                 cu.cuThreadExchangeStreamCaptureMode(mode)
             cu.cuCtxPopCurrent()
 
-    def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        return self._check(function.__name__, self.in_context(function, *arguments))
-
-    def module_load(self, compiled: Compiled) -> int:
-        return int(self.call(self.cu.cuModuleLoadData, compiled.binary))
-
     def module_kernel(self, module: int, name: str) -> Kernel:
         kernel: Kernel = self.in_context(_CudaKernel, self, module, name)
         return kernel
-
-    def module_unload(self, module: int) -> None:
-        self.call(self.cu.cuModuleUnload, module)
-
-    def allocate(self, nbytes: int, stream: int) -> int:
-        result = self.in_context(self.cu.cuMemAllocFromPoolAsync, nbytes, self._pool, stream)
-        return int(self._check(f"allocating {nbytes} bytes on {self}", result))
-
-    def free(self, pointer: int, stream: int) -> None:
-        self.call(self.cu.cuMemFreeAsync, pointer, stream)
 
     def pool_bytes(self) -> int:
         reserved = self.cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT
         return int(self.call(self.cu.cuMemPoolGetAttribute, self._pool, reserved))
 
-    def pool_trim(self) -> None:
-        self.call(self.cu.cuMemPoolTrimTo, self._pool, 0)
-
     def copy(self, to: int, source: int, nbytes: int, stream: int) -> None:
         self.call(self.cu.cuMemcpyAsync, to, source, nbytes, stream)
-
-    def fill(self, pointer: int, byte: int, nbytes: int, stream: int) -> None:
-        self.call(self.cu.cuMemsetD8Async, pointer, byte, nbytes, stream)
-
-    def synchronize(self) -> None:
-        self.call(self.cu.cuCtxSynchronize)
-
-    def stream_create(self) -> int:
-        flags = int(self.cu.CUstream_flags.CU_STREAM_NON_BLOCKING)
-        return int(self.call(self.cu.cuStreamCreate, flags))
-
-    def stream_synchronize(self, stream: int) -> None:
-        self.call(self.cu.cuStreamSynchronize, stream)
-
-    def stream_wait(self, stream: int, event: int) -> None:
-        self.call(self.cu.cuStreamWaitEvent, stream, event, 0)
-
-    def is_capturing(self, stream: int) -> bool:
-        if not stream:
-            return False
-        status = ctypes.c_int()
-        self._capture_status(ctypes.c_void_p(stream), ctypes.byref(status))
-        return status.value != 0
-
-    def event_record(self, stream: int) -> int:
-        event = self.call(self.cu.cuEventCreate, 0)
-        self.call(self.cu.cuEventRecord, event, stream)
-        return int(event)
-
-    def event_synchronize(self, event: int) -> None:
-        self.call(self.cu.cuEventSynchronize, event)
-
-    def event_seconds(self, start: int, end: int) -> float:
-        return float(self.call(self.cu.cuEventElapsedTime, start, end)) * 1e-3
-
-    def event_destroy(self, event: int) -> None:
-        if os.getpid() == self._process:
-            self.cu.cuEventDestroy(event)
 
     def map_encoder(self, tensor_map: TensorMap, to: int) -> Callable[[int], None]:
         cu, rank, address = self.cu, len(tensor_map.shape), ctypes.c_void_p()

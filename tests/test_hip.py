@@ -1,0 +1,72 @@
+"""The hip backend with no AMD GPU: the real hiprtc, and the driver on a stand-in runtime."""
+
+import dataclasses
+from pathlib import Path
+
+import pytest
+from support import Snippet, run_python
+
+import opkit
+from opkit import Target
+
+pytestmark = pytest.mark.usefixtures("rocm")
+
+
+def test_the_driver_on_a_stand_in_runtime():
+    code = "import sys, pytest; sys.stdout = sys.stderr; sys.exit(pytest.main(sys.argv[1:]))"
+    run_python(code, Path(__file__).with_name("hip_driver_cases.py"), "-p", "no:cacheprovider")
+
+
+@pytest.mark.parametrize(
+    ("arch", "body", "message"),
+    [
+        ("gfx9999", "", "did not compile for hip:gfx9999"),
+        ("gfx942", "out[t] = undeclared;", r"kernel:5:.*undeclared identifier"),
+        (
+            "gfx942",
+            """using Pair = short __attribute__((ext_vector_type(2)));
+               using Sums = float __attribute__((ext_vector_type(4)));
+               const Pair x = t;
+               out[t] = __builtin_amdgcn_mfma_f32_4x4x2bf16(x, x, Sums(0), 0, 0, 0).x;""",
+            r"(?s)did not compile for hip:gfx942.*mfma.f32.4x4x2bf16",
+        ),
+    ],
+    ids=["architecture", "syntax", "instruction"],
+)
+def test_what_hiprtc_cannot_build_is_a_compile_error(arch, body, message):
+    with pytest.raises(opkit.CompileError, match=message):
+        Snippet(body).compile(dataclasses.replace(Target.parse("hip:gfx942"), arch=arch))
+
+
+@pytest.mark.parametrize("arch", ["gfx90a", "gfx1100"])
+def test_cudas_words_compile_and_the_report_shows_scratch_and_shared_memory(arch):
+    body = """__shared__ float s[64]; s[t] = twice(in[t]); __syncwarp();
+              volatile float own[40];
+              for (int i = 0; i < 40; ++i) own[i] = __shfl_sync(~0u, s[i], 3, 8);
+              out[t] = __shfl_up_sync(~0u, own[t], 1) + __shfl_down_sync(~0u, s[t ^ 1], 1);"""
+    op = Snippet(body, prelude="float twice(float x) { return 2 * x; }")
+    used = op.compile(f"hip:{arch}").kernels["snippet"]
+    assert used.registers > 0
+    assert (used.shared_bytes, used.spill_bytes >= 160) == (256, True)
+
+
+def test_a_missing_kernel_is_a_compile_error():
+    with pytest.raises(opkit.CompileError, match='no extern "C" kernel snippet'):
+        Snippet("", prelude="#define snippet other").compile("hip:gfx908")
+
+
+def test_missing_packages_name_their_remedy(tmp_path):
+    code = """
+        import sys, opkit, support
+        if sys.argv[1] == "bindings":
+            sys.modules["hip"] = None
+        for action, name in (opkit.get_backend, "hip"), (support.Scale(1).compile, "hip:gfx942"):
+            try:
+                action(name)
+            except opkit.UnavailableError as error:
+                print(error.remedy)"""
+    assert run_python(code, "bindings").count("pip install 'hip-python") == 2
+    (tmp_path / "lib").mkdir()
+    for name in ("amdhip64", "hiprtc"):
+        (tmp_path / f"lib/lib{name}.so").touch()
+    assert run_python(code, "libraries", ROCM_PATH=str(tmp_path)).count("install ROCm") == 2
