@@ -48,13 +48,38 @@ struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Vector {
   T at[N];
 };
 
+#ifdef OPKIT_HIP
+// clang takes a struct apart, and cannot always put the pieces together into one access again.
+template <class V>
+constexpr bool kMovesAsWords = sizeof(V) >= 4 && (sizeof(V) & (sizeof(V) - 1)) == 0;
+
+template <class V>
+struct AsWords {
+  typedef uint32 Type __attribute__((ext_vector_type(sizeof(V) / 4), aligned(alignof(V))));
+};
+#endif
+
 template <int N, class T>
 OPKIT_DEVICE Vector<T, N> load_vector(const T* from) {
+#ifdef OPKIT_HIP
+  using V = Vector<T, N>;
+  if constexpr (kMovesAsWords<V>) {
+    const auto words = *reinterpret_cast<const typename AsWords<V>::Type*>(from);
+    return __builtin_bit_cast(V, words);
+  }
+#endif
   return *reinterpret_cast<const Vector<T, N>*>(from);
 }
 
 template <int N, class T>
 OPKIT_DEVICE void store_vector(T* to, const Vector<T, N>& value) {
+#ifdef OPKIT_HIP
+  if constexpr (kMovesAsWords<Vector<T, N>>) {
+    using Words = typename AsWords<Vector<T, N>>::Type;
+    *reinterpret_cast<Words*>(to) = __builtin_bit_cast(Words, value);
+    return;
+  }
+#endif
   *reinterpret_cast<Vector<T, N>*>(to) = value;
 }
 

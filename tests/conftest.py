@@ -3,6 +3,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from amd_support import MFMA_ARCHS
 
 import opkit
 from opkit.backends.registry import compiler_for
@@ -24,6 +25,16 @@ def cuda():
         return opkit.get_backend("cuda")
     except opkit.UnavailableError as error:
         pytest.skip(f"needs a GPU: {error.reason}")
+
+
+@pytest.fixture(params=[*MFMA_ARCHS, *{"hip"} & set(opkit.available_backends())])
+def cdna(request):
+    """The emulation of each architecture that has MFMA, and a real card if there is one."""
+    if request.param != "hip":
+        return opkit.get_backend("cpu", emulate=request.param)
+    if "mfma" not in (card := opkit.get_backend("hip")).target.features:
+        pytest.skip(f"{card.target} has no MFMA")
+    return card
 
 
 @pytest.fixture(scope="session")
