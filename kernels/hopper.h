@@ -160,11 +160,14 @@ struct Box {
     return fast / kWidth * kChunk + slow * kPitch + fast % kWidth * 2;
   }
 
+  OPKIT_DEVICE static uint32 swizzled(uint32 address) {
+    return address ^ (address >> 7 & kPitch / 16 - 1) << 4;
+  }
+
   // This lane's part in moving the fragment whose corner is at `address`.
   OPKIT_DEVICE static uint32 fragment_row(uint32 address) {
     const FragmentRow<AlongK> row;
-    address += offset(row.line, row.k);
-    return address ^ (address >> 7 & kPitch / 16 - 1) << 4;
+    return swizzled(address + offset(row.line, row.k));
   }
 
   // wgmma's view of the values from `address` on.
@@ -189,51 +192,23 @@ OPKIT_DEVICE void begin_wgmma() { asm volatile("wgmma.fence.sync.aligned;" ::: "
 
 OPKIT_DEVICE void commit_wgmma() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
-template <int Count>
+// Until all but the newest Running groups are done.
+template <int Running>
+OPKIT_DEVICE void wait_wgmma() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Running) : "memory");
+}
+
+template <int Running = 0, int Count>
 OPKIT_DEVICE void finish_wgmma(float (&sums)[Count]) {
-  asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+  wait_wgmma<Running>();
   OPKIT_UNROLL
   for (float& sum : sums) asm volatile("" : "+f"(sum));  // no read may move above the wait
 }
 
-// clang-format off
-#define OPKIT_SUMS_16(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), \
-                         "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
-#define OPKIT_SUMS_32(i) OPKIT_SUMS_16(i), OPKIT_SUMS_16(i + 8)
-#define OPKIT_SUMS_64(i) OPKIT_SUMS_32(i), OPKIT_SUMS_32(i + 16)
-#define OPKIT_SUMS_128(i) OPKIT_SUMS_64(i), OPKIT_SUMS_64(i + 32)
-#define OPKIT_TEN(t) ",%" #t "0,%" #t "1,%" #t "2,%" #t "3,%" #t "4,%" #t "5,%" #t "6,%" #t "7,%" #t "8,%" #t "9"
-#define OPKIT_LIST_16 "%0,%1,%2,%3,%4,%5,%6,%7"
-#define OPKIT_LIST_32 OPKIT_LIST_16 ",%8,%9,%10,%11,%12,%13,%14,%15"
-#define OPKIT_LIST_64 OPKIT_LIST_16 ",%8,%9" OPKIT_TEN(1) OPKIT_TEN(2) ",%30,%31"
-#define OPKIT_LIST_128 OPKIT_LIST_16 ",%8,%9" OPKIT_TEN(1) OPKIT_TEN(2) OPKIT_TEN(3) OPKIT_TEN(4) \
-                       OPKIT_TEN(5) ",%60,%61,%62,%63"
-#define OPKIT_TYPED(n, type, rest, ...)                                                          \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type                  \
-               " {" OPKIT_LIST_##n "}, " rest ";" : OPKIT_SUMS_##n(0) : __VA_ARGS__)
-#define OPKIT_EITHER(...)                                       \
-  if constexpr (kSame<T, float16>) OPKIT_FORM("f16", __VA_ARGS__); \
-  else OPKIT_FORM("bf16", __VA_ARGS__)
-#define OPKIT_FORM(type, n, ...) OPKIT_TYPED(n, type, __VA_ARGS__)
-// i0 to i5 are the numbers of the operands that follow the n / 2 sums.
-#define OPKIT_WGMMA(n, i0, i1, i2, i3, i4, i5)                                                   \
-  if constexpr (N == n && kSame<A, Fragment>) {                                                  \
-    OPKIT_EITHER(n, "{%" #i0 ",%" #i1 ",%" #i2 ",%" #i3 "}, %" #i4 ", 1, 1, 1, %" #i5,           \
-                 "r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]), "l"(b.bits()), "n"(+!AlongKB)); \
-  } else if constexpr (N == n) {                                                                 \
-    OPKIT_EITHER(n, "%" #i0 ", %" #i1 ", 1, 1, 1, %" #i2 ", %" #i3,                              \
-                 "l"(a.bits()), "l"(b.bits()), "n"(+!AlongKA), "n"(+!AlongKB));                                \
-  }
-// clang-format on
-
-// Adds A (64 x 16) times the transpose of B (N x 16) to a warpgroup's sums, N / 2 in each thread.
-// `a` is a Descriptor, or each warp's own 16 lines as a Fragment.
-template <class T, int N, bool AlongKA, bool AlongKB, class A>
-OPKIT_DEVICE void wgmma(float* d, const A& a, Descriptor b) {
-  OPKIT_WGMMA(16, 8, 9, 10, 11, 12, 13)
-  OPKIT_WGMMA(32, 16, 17, 18, 19, 20, 21)
-  OPKIT_WGMMA(64, 32, 33, 34, 35, 36, 37)
-  OPKIT_WGMMA(128, 64, 65, 66, 67, 68, 69)
-}
+// run<AlongKA, AlongKB>(sums, a, b, add = true) adds A (64 x 16) times the transpose of B (N x 16)
+// to a warpgroup's sums, N / 2 in each thread. `b` is a Descriptor, and `a` one too or each warp's
+// own 16 lines as a Fragment. The instruction lists every sum, so ops/hopper.py writes it out.
+template <class T, int N>
+struct Wgmma;
 
 }  // namespace opkit

@@ -7,8 +7,8 @@
 // The grid is persistent, and follows a schedule that the host has balanced.
 #pragma once
 
+#include "opkit/hopper_output.h"
 #include "opkit/hopper_pipeline.h"
-#include "opkit/matrix.h"
 
 namespace opkit {
 
@@ -19,45 +19,34 @@ struct alignas(16) Task {
 };
 
 struct SparseTables {
-  const Task* tasks;  // `per_worker` for each cluster
+  const Task* tasks;  // the first of every worker, which is a cluster; then the second, and so on
   // For each step: each piece's block of W or -1; k; and, a byte each, how many pieces it and the
   // next three steps have.
   const int32* steps;
-  const int32* columns;  // the block columns of each group, or -1
-  int32 per_worker, step_words;
+  const int32* columns;  // the block columns of each group, padded with some past the edge
+  int32 step_words;
 };
 
-// An output that the copy engine can write, and one that threads must write themselves.
-template <class T, bool RowMajor>
-struct MappedProduct {
-  TensorMap map;
-};
-
-template <class Out>
-struct BoundedProduct {
-  Out product;
-  int32 rows;
-};
-
-// M x (Columns * Block) outputs, K values of k a step. Buffers of 64 x 64 stage the output.
+// M x (Columns * Block) outputs, K values of k a step. OnceW says that no other tile reads W.
 template <class T, int Block, int M, int Columns, int K, bool AlongKX, bool AlongKW, int Cluster,
-          int Buffers, int RingBytes, bool ViaRegisters, int Flag = 0>
+          int Buffers, int RingBytes, bool OnceW>
 class HopperSparseTile {
   static constexpr int kConsumers = M > 64 ? 2 : 1, kStrips = M / 64 / kConsumers;
   static constexpr int kSide = lesser(Block, 64);  // a piece's depth, and a stored box's width
   static constexpr int kPieces = K / kSide * Columns, kN = Columns * Block;
   static constexpr int kRecord = kPieces + 2;
-  static constexpr int kBuffer = 64 * 64 * 2;
+  // Small pieces leave wgmma bound by reading x, unless x waits in registers. With blocks of 16,
+  // too few of them use each value.
+  static constexpr bool kViaRegisters = Block == 32;
 
   using X = Box<M, K, AlongKX>;
   using W = Box<Block, kSide, AlongKW>;
   using Sums = float[kStrips * kN / 2];
-
-  using Pipe = Pipeline<kConsumers * Buffers * kBuffer, RingBytes, kConsumers, Cluster>;
+  using Writer = TileWriter<64, kSide, Buffers>;
+  using Pipe = Pipeline<kConsumers * Writer::kSharedBytes, RingBytes, kConsumers, Cluster>;
 
   Pipe pipe_;
   const int lane_ = threadIdx.x % 32, rank_ = blockIdx.x % Cluster;
-  int buffer_ = 0;
 
  public:
   static constexpr int kThreads = decltype(pipe_)::kThreads;
@@ -65,7 +54,7 @@ class HopperSparseTile {
   template <class Out>
   OPKIT_DEVICE void run(const TensorMap& x, const TensorMap& w, const Out& out,
                         const SparseTables& tables) {
-    Tasks tasks(tables.tasks + blockIdx.x / Cluster * tables.per_worker);
+    Tasks tasks(tables.tasks + blockIdx.x / Cluster);
     if (threadIdx.x == 32) x.prefetch(), w.prefetch();
     // Together the blocks draw the steps into L2, while each still waits for its first task.
     const int64 line = int64(threadIdx.x) * gridDim.x + blockIdx.x;
@@ -87,21 +76,26 @@ class HopperSparseTile {
 
     OPKIT_DEVICE Task take() {
       const auto field = [word = word](int i) { return __shfl_sync(~0u, word, i); };
-      word = *(next += 4);
+      word = *(next += 4 * (gridDim.x / Cluster));
       return {field(0), field(1), field(2), field(3)};
     }
   };
 
   template <class Out>
   OPKIT_DEVICE void consume(const Out& out, Tasks tasks, const int32* columns, int index) {
+    Writer writer(pipe_.spare, index);
     for (Task task; (task = tasks.take()).steps >= 0;) {
-      const int column = lane_ < Columns ? columns[task.group * Columns + lane_] : -1;
+      const int column = lane_ < Columns ? columns[task.group * Columns + lane_] : 0;
       Sums sums = {};
       OPKIT_NO_UNROLL
       for (int i = task.steps; i > 0; --i) multiply(sums, index);
-      store(out, sums, index, top(task) + index * kStrips * 64, column);
+      OPKIT_UNROLL
+      for (int i = 0; i < kStrips * kN; i += 64) {
+        writer.write(out, sums + i / 2, 0, top(task) + (index * kStrips + i / kN) * 64, [&](int n) {
+          return __shfl_sync(~0u, column, (i % kN + n) / Block) * Block + i % kN % Block / 64 * 64;
+        });
+      }
     }
-    wait_stores<0>();
   }
 
   OPKIT_DEVICE int top(const Task& task) const { return (task.row * Cluster + rank_) * M; }
@@ -147,7 +141,7 @@ class HopperSparseTile {
         const Barrier arrived = pipe_.acquire(room, true, mask);
         if (lane_ == 0) X::load(room.address, x, top(task), k, 0, arrived);
         if (batch.weight >= 0 && uint32(place + warp) % Cluster == rank_) {
-          W::template load<Cluster, M == 64 && !Flag>(to, w, 0, depth, batch.weight, arrived);
+          W::template load<Cluster, OnceW>(to, w, 0, depth, batch.weight, arrived);
         }
       }
     }
@@ -158,7 +152,7 @@ class HopperSparseTile {
     const uint32 own = step.address + X::offset(index * kStrips * 64, 0);
     Fragment held[kStrips][K / 16];
     OPKIT_UNROLL
-    for (int i = 0; ViaRegisters && i < kStrips * K / 16; ++i) {
+    for (int i = 0; kViaRegisters && i < kStrips * K / 16; ++i) {
       const int strip = i % kStrips, k = i / kStrips;
       const uint32 corner =
           own + X::offset(threadIdx.x / 32 % 4 * 16, 0) + X::offset(strip * 64, k * 16);
@@ -176,10 +170,11 @@ class HopperSparseTile {
                   k = piece / Columns * kSide + depth;
         float* const to = sums + (strip * kN + piece % Columns * Block) / 2;
         const Descriptor from_w = w.moved(W::offset(0, depth));
-        if constexpr (ViaRegisters) {
-          wgmma<T, Block, true, AlongKW>(to, held[strip][k / 16], from_w);
+        if constexpr (kViaRegisters) {
+          Wgmma<T, Block>::template run<true, AlongKW>(to, held[strip][k / 16], from_w);
         } else {
-          wgmma<T, Block, AlongKX, AlongKW>(to, x.moved(X::offset(strip * 64, k)), from_w);
+          Wgmma<T, Block>::template run<AlongKX, AlongKW>(to, x.moved(X::offset(strip * 64, k)),
+                                                          from_w);
         }
       }
       commit_wgmma();
@@ -187,52 +182,6 @@ class HopperSparseTile {
     }
     finish_wgmma(sums);
     pipe_.release();
-  }
-
-  // Lane i knows the tile's i-th block `column`. The copy engine writes while the next tile runs.
-  template <class U, bool RowMajor>
-  OPKIT_DEVICE void store(const MappedProduct<U, RowMajor>& out, const Sums& sums, int index,
-                          int top, int column) {
-    using Part = Box<64, kSide, RowMajor>;
-    const int warp = threadIdx.x / 32 % 4;
-    OPKIT_UNROLL
-    for (int i = 0; i < kStrips * kN; i += 64) {
-      const uint32 buffer = pipe_.spare + (index * Buffers + buffer_++ % Buffers) * kBuffer;
-      if (warp == 0) wait_stores<Buffers - 1>();
-      sync_warpgroup(index);
-      OPKIT_UNROLL
-      for (int n = 0; n < 64; n += 16) {
-        const uint32 corner =
-            buffer + n / kSide * Part::kBytes + Part::offset(warp * 16, n % kSide);
-        store_fragment<U, RowMajor>(Part::fragment_row(corner), sums + (i + n) / 2);
-      }
-      fence_for_stores();
-      sync_warpgroup(index);
-      if (warp > 0) continue;
-      const int part = lane_ - i % kN / Block;
-      if (part >= 0 && part < 64 / kSide && column >= 0) {
-        const int row = top + i / kN * 64, left = column * Block + i % Block;
-        store_box(buffer + part * Part::kBytes, out.map, RowMajor ? left : row,
-                  RowMajor ? row : left, 0);
-      }
-      commit_stores();
-    }
-  }
-
-  template <class Out>
-  OPKIT_DEVICE void store(const BoundedProduct<Out>& out, const Sums& sums, int, int top,
-                          int column) const {
-    OPKIT_UNROLL
-    for (int i = 0; i < kStrips * kN; i += 8) {
-      const int block = __shfl_sync(~0u, column, i % kN / Block);
-      OPKIT_UNROLL
-      for (int lower = 0; lower < 2; ++lower) {
-        const int row = top + i / kN * 64 + threadIdx.x / 32 % 4 * 16 + lower * 8 + lane_ / 4;
-        const Vector<float, 2> pair = {sums[i / 2 + lower * 2], sums[i / 2 + lower * 2 + 1]};
-        if (block < 0 || row >= out.rows) continue;
-        out.product.store(0, row, block * Block + i % Block + lane_ % 4 * 2, pair, 2);
-      }
-    }
   }
 };
 

@@ -12,7 +12,7 @@
 namespace opkit {
 
 // The first Spare bytes of shared memory are left to the kernel, and Bytes to the ring.
-template <int Spare, int Bytes, int Consumers, int Cluster>
+template <int Spare, int Bytes, int Consumers, int Cluster, int ProducerRegisters = 56>
 class Pipeline {
   static constexpr int kSlots = 16;  // of barriers
   // Four fewer, so that no barrier can turn twice while a producer warp is between its steps.
@@ -38,19 +38,18 @@ class Pipeline {
   template <class Produce, class Consume>
   OPKIT_DEVICE void run(Produce produce, Consume consume) {
     if (spare % 1024) __trap();  // the swizzle follows the address
-    if (threadIdx.x == 0) {
-      OPKIT_UNROLL
-      for (int i = 0; i < kSlots; ++i) full(i).init(1), empty(i).init(4 * Consumers * Cluster);
+    if (threadIdx.x < kSlots) {
+      full(threadIdx.x).init(1), empty(threadIdx.x).init(4 * Consumers * Cluster);
     }
     publish_barriers<Cluster>();
     const int warp = uniform(threadIdx.x / 32);
     if (warp >= 4 * Consumers) {
-      if constexpr (Consumers > 1) set_registers<56, false>();
+      if constexpr (Consumers > 1) set_registers<ProducerRegisters, false>();
       produce(warp % 4);
       // Other blocks arrive at this one's barriers, so it must outlive their last step.
       if (Cluster > 1 && (step_ + 3) % 4 == warp % 4) wait_until_consumed(step_ - 1);
     } else {
-      if constexpr (Consumers > 1) set_registers<224, true>();
+      if constexpr (Consumers > 1) set_registers<(504 - ProducerRegisters) / 2, true>();
       consume(warp / 4);
     }
   }
@@ -80,19 +79,20 @@ class Pipeline {
     return full(room.step);
   }
 
-  OPKIT_DEVICE Step wait() const {
+  OPKIT_DEVICE Step wait() {
     full(step_).wait(uint32(step_) / kSlots % 2);
     uint32 address, note;
     asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];"
                  : "=r"(address), "=r"(note)
-                 : "r"(control(2, step_)));
+                 : "r"(control(2, step_++)));
     return {uniform(address), uniform(note)};
   }
 
-  OPKIT_DEVICE void release() {
+  // Frees the step that wait() gave last, or one so many before it.
+  OPKIT_DEVICE void release(int before = 0) const {
+    const Barrier done = empty(step_ - 1 - before);
     const uint32 lane = threadIdx.x % 32;
-    if (lane < Cluster) Cluster > 1 ? empty(step_).arrive_at(lane) : empty(step_).arrive();
-    ++step_;
+    if (lane < Cluster) Cluster > 1 ? done.arrive_at(lane) : done.arrive();
   }
 
  private:
@@ -108,7 +108,7 @@ class Pipeline {
 
   int step_ = 0;
   uint32 lap_ = 0, head_ = 0;
-  uint32 start_ = -(1 << 30);  // lane i: where the latest step with number % 32 == i starts
+  uint32 start_ = -(1u << 30);  // lane i: where the latest step with number % 32 == i starts
 };
 
 }  // namespace opkit

@@ -7,7 +7,7 @@
 #pragma once
 
 #include "opkit/hopper_pipeline.h"
-#include "opkit/matrix.h"
+#include "opkit/product.h"
 
 namespace opkit {
 
@@ -116,10 +116,10 @@ class HopperSampledTile {
             float* const to = sums + unit * Block / 2;
             const Descriptor b = B::descriptor(step + from_b[unit]).moved(B::offset(0, k));
             if constexpr (kViaRegisters) {
-              wgmma<T, Block, true, AlongKB>(to, held[unit - first][k / 16], b);
+              Wgmma<T, Block>::template run<true, AlongKB>(to, held[unit - first][k / 16], b);
             } else {
               const Descriptor a = A::descriptor(step + from_a[unit]).moved(A::offset(0, k));
-              wgmma<T, Block, AlongKA, AlongKB>(to, a, b);
+              Wgmma<T, Block>::template run<AlongKA, AlongKB>(to, a, b);
             }
           }
           if (!kViaRegisters) commit_wgmma();

@@ -56,42 +56,6 @@ OPKIT_DEVICE void accumulate_dense(Tile& tile, const A& a, const T* next_a, cons
 OPKIT_DEVICE float multiply_add(float a, float b, float c) { return fmaf(a, b, c); }
 OPKIT_DEVICE double multiply_add(double a, double b, double c) { return fma(a, b, c); }
 
-// Receives finished sums, and writes alpha * sum + beta * (what was there), rounded once.
-// Unless Scaled, it writes the sums as they are.
-template <class T, class Index, Access How, bool Scaled>
-struct Product {
-  T* data;
-  Index batch_stride, row_stride, column_stride;
-  float alpha, beta;
-
-  // Writes the first `count` of N sums along a row. `column` is a multiple of N.
-  template <class Sum, int N>
-  OPKIT_DEVICE void store(Index batch, Index row, Index column, const Vector<Sum, N>& sums,
-                          int count) const {
-    const Index step = How == kStrided ? column_stride : 1;
-    T* to = data + batch * batch_stride + row * row_stride + column * step;
-    if (How == kVectors && count >= N) {
-      Vector<T, N> run;
-      if (Scaled && beta != 0) run = load_vector<N>(to);
-      OPKIT_UNROLL
-      for (int i = 0; i < N; ++i) run.at[i] = finish(sums.at[i], run.at[i]);
-      store_vector(to, run);
-      return;
-    }
-    OPKIT_UNROLL
-    for (int i = 0; i < N; ++i) {
-      if (i < count) to[i * step] = finish(sums.at[i], to[i * step]);
-    }
-  }
-
- private:
-  template <class Sum>
-  OPKIT_DEVICE T finish(Sum sum, const T& old) const {
-    if (!Scaled) return sum;
-    return beta != 0 ? multiply_add(Sum(beta), Sum(old), alpha * sum) : alpha * sum;
-  }
-};
-
 // Which tile a block computes. The grid is one-dimensional, since y and z end at 65535. Blocks
 // sweep bands of `band` tile rows, column by column, so those that run together share data in L2.
 struct TileGrid {

@@ -5,7 +5,7 @@
 #pragma once
 
 #include "opkit/async_copy.h"
-#include "opkit/dtypes.h"
+#include "opkit/pack.h"
 
 namespace opkit {
 
@@ -45,18 +45,21 @@ OPKIT_DEVICE Fragment load_fragment(const void* row) {
 }
 
 // Adds a (16 x 16) times the transpose of b0 and b1 (8 lines x 16) to 16 x 8 sums.
-template <class T>
+// With TF32, the same registers hold half as many values of k.
+template <class T, Scheme How>
 OPKIT_DEVICE void mma(float (&sum)[4], const Fragment& a, uint32 b0, uint32 b1) {
-#define OPKIT_MMA(type)                                                 \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type            \
+#define OPKIT_MMA(k, type)                                              \
+  asm("mma.sync.aligned.m16n8" k ".row.col.f32." type "." type          \
       ".f32 "                                                           \
       "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
       : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])          \
       : "r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]), "r"(b0), "r"(b1))
-  if constexpr (kSame<T, float16>) {
-    OPKIT_MMA("f16");
+  if constexpr (How == kTf32) {
+    OPKIT_MMA("k8", "tf32");
+  } else if constexpr (kSame<T, float16>) {
+    OPKIT_MMA("k16", "f16");
   } else {
-    OPKIT_MMA("bf16");
+    OPKIT_MMA("k16", "bf16");
   }
 #undef OPKIT_MMA
 }
@@ -76,11 +79,14 @@ __attribute__((noinline)) Fragment load_fragment(const void* row) {
   return __builtin_bit_cast(Fragment, values);
 }
 
-template <class T>
+template <class T, Scheme How>
 __attribute__((noinline)) void mma(float (&sum)[4], const Fragment& a, uint32 b0, uint32 b1) {
   const uint32 registers[] = {a.at[0], a.at[1], a.at[2], a.at[3], b0, b1};
   float own[12];
-  for (int i = 0; i < 12; ++i) own[i] = reinterpret_cast<const T*>(registers)[i];
+  for (int i = 0; i < 12; ++i) {
+    const float tf32 = i % 2 ? 0 : __uint_as_float(registers[i / 2] & 0xffffe000);
+    own[i] = How == kTf32 ? tf32 : float(reinterpret_cast<const T*>(registers)[i]);
+  }
   const int lane = threadIdx.x % 32;
   opkit_cpu::with_wave(+own, [&](auto values_of) {
     for (int i = 0; i < 64; ++i) {

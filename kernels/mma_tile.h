@@ -5,7 +5,6 @@
 // free. Both factors must have 16-byte vectors along their fastest axis.
 #pragma once
 
-#include "opkit/matrix.h"
 #include "opkit/mma.h"
 
 namespace opkit {
@@ -38,7 +37,7 @@ struct MmaPanel {
   }
 };
 
-template <class T, int M, int N, int K, int WarpM, int WarpN, int Stages, bool AlongKA,
+template <class T, Scheme How, int M, int N, int K, int WarpM, int WarpN, int Stages, bool AlongKA,
           bool AlongKB>
 struct MmaTile {
   static constexpr int kM = M, kN = N, kK = K;
@@ -46,12 +45,13 @@ struct MmaTile {
 
   using PanelA = MmaPanel<M, K, AlongKA>;
   using PanelB = MmaPanel<N, K, AlongKB>;
-  static constexpr int kStage = PanelA::kSize + PanelB::kSize;
-  static constexpr int kSharedBytes = 2 * Stages * kStage;
+  static constexpr int kPlanes = planes(How), kPlane = PanelA::kSize + PanelB::kSize;
+  static constexpr int kStage = kPlanes * kPlane, kSharedBytes = 2 * Stages * kStage;
 
   float sum[WarpM / 16][WarpN / 8][4] = {};
-  const int top = threadIdx.x / 32 / (N / WarpN) * WarpM,
-            left = threadIdx.x / 32 % (N / WarpN) * WarpN;
+  float others[WarpM / 16][WarpN / 8][4] = {};  // see join_thirds()
+  const int top = threadIdx.x / 32 / (N / WarpN) * WarpM;
+  const int left = threadIdx.x / 32 % (N / WarpN) * WarpN;
 
   template <class A, class B, class Next>
   OPKIT_DEVICE void accumulate(const A& a, const B& b, int rows, int columns, int steps,
@@ -62,9 +62,14 @@ struct MmaTile {
       if (step >= 0) wait_copies<Stages - 2>(), __syncthreads();
       if (const int ahead = step + Stages - 1; ahead < steps) {
         const Slice<T> slice = next();
-        T* const stage = ring + ahead % Stages * kStage;
-        PanelA::template fill<kThreads>(stage, a, slice.a, rows, slice.depth);
-        PanelB::template fill<kThreads>(stage + PanelA::kSize, b, slice.b, columns, slice.depth);
+        OPKIT_UNROLL
+        for (int plane = 0; plane < kPlanes; ++plane) {
+          T* const to = ring + ahead % Stages * kStage + plane * kPlane;
+          const T* const from_a = slice.a + a.slow_stride() / kPlanes * plane;
+          const T* const from_b = slice.b + b.slow_stride() / kPlanes * plane;
+          PanelA::template fill<kThreads>(to, a, from_a, rows, slice.depth);
+          PanelB::template fill<kThreads>(to + PanelA::kSize, b, from_b, columns, slice.depth);
+        }
       }
       commit_copies();
       if (step >= 0) multiply(ring + step % Stages * kStage);
@@ -79,8 +84,11 @@ struct MmaTile {
       OPKIT_UNROLL
       for (int j = 0; j < WarpN / 8; ++j) {
         const int r = top + i * 8 + lane / 4, c = left + j * 8 + lane % 4 * 2;
-        const float* const pair = sum[i / 2][j] + i % 2 * 2;
-        if (r < rows && c < columns) write(r, c, Vector<float, 2>{pair[0], pair[1]}, columns - c);
+        const auto total = [&](int half) {
+          const float leading = sum[i / 2][j][i % 2 * 2 + half];
+          return kPlanes > 1 ? join_thirds(leading, others[i / 2][j][i % 2 * 2 + half]) : leading;
+        };
+        if (r < rows && c < columns) write(r, c, Vector<float, 2>{total(0), total(1)}, columns - c);
       }
     }
   }
@@ -93,19 +101,42 @@ struct MmaTile {
     const T* const lane_b = stage + PanelA::kSize + PanelB::offset(left + row_b.line, row_b.k);
     OPKIT_UNROLL
     for (int k = 0; k < K; k += 16) {
-      Fragment from_b[WarpN / 16];
+      Fragment from_a[kPlanes], from_b[WarpN / 16][kPlanes];
       OPKIT_UNROLL
-      for (int j = 0; j < WarpN / 16; ++j) {
-        from_b[j] = load_fragment<AlongKB>(lane_b + PanelB::offset(16 * j, k));
-      }
+      for (int j = 0; j < WarpN / 16; ++j)
+        read<AlongKB>(from_b[j], lane_b + PanelB::offset(16 * j, k));
       OPKIT_UNROLL
       for (int i = 0; i < WarpM / 16; ++i) {
-        const Fragment from_a = load_fragment<AlongKA>(lane_a + PanelA::offset(16 * i, k));
+        read<AlongKA>(from_a, lane_a + PanelA::offset(16 * i, k));
         OPKIT_UNROLL
-        for (int j = 0; j < WarpN / 8; ++j) {
-          mma<T>(sum[i][j], from_a, from_b[j / 2].at[j % 2], from_b[j / 2].at[j % 2 + 2]);
-        }
+        for (int j = 0; j < WarpN / 8; ++j)
+          add(sum[i][j], others[i][j], from_a, from_b[j / 2], j % 2);
       }
+    }
+  }
+
+  template <bool AlongK>
+  OPKIT_DEVICE static void read(Fragment (&planes)[kPlanes], const T* row) {
+    OPKIT_UNROLL
+    for (int i = 0; i < kPlanes; ++i) planes[i] = load_fragment<AlongK>(row + i * kPlane);
+  }
+
+  OPKIT_DEVICE static void add(float (&sum)[4], float (&others)[4], const Fragment* a,
+                               const Fragment* b, int half) {
+    const auto product = [&](float (&to)[4], int i, int j) {
+      mma<T, How>(to, a[i], b[j].at[half], b[j].at[half + 2]);
+    };
+    if constexpr (How == kThirds) {
+      float leading[4] = {};
+      product(leading, 0, 0);
+      OPKIT_UNROLL
+      for (int i = 1; i < 7; ++i) {
+        if (i / 3 + i % 3 < 3) product(others, i / 3, i % 3);
+      }
+      OPKIT_UNROLL
+      for (int i = 0; i < 4; ++i) sum[i] += leading[i];
+    } else {
+      product(sum, 0, 0);
     }
   }
 };

@@ -2,7 +2,7 @@
 // adds the layers. No atomics take part, so the order of the sum, and the result, never vary.
 #pragma once
 
-#include "opkit/matrix.h"
+#include "opkit/product.h"
 
 namespace opkit {
 

@@ -23,6 +23,7 @@ from .operand import Operand, Verdict
 from .ops.block_sparse.dot import BlockSparseDot
 from .ops.gemm import Gemm
 from .ops.simt_matmul import Float32SimtMatmul
+from .ops.xdlops_gemm import XdlopsGemm
 from .tuning_store import TuningReport
 
 __version__ = "0.1.0"
@@ -57,6 +58,7 @@ __all__ = [
     "TuningReport",
     "UnavailableError",
     "Verdict",
+    "XdlopsGemm",
     "available_backends",
     "get_backend",
 ]

@@ -115,7 +115,7 @@ class Guarded:
 
     def __init__(self, backend, values, view="packed", guard=GUARD):
         *lead, rows, columns = values.shape
-        pitch = -(-columns // 4) * 4 + 4
+        pitch = -(-columns // 8) * 8 + 8
         shape, self._cut = {
             "packed": ((rows, columns), lambda x: x),
             "offset": ((rows, pitch), lambda x: x[..., 1 : columns + 1]),
@@ -123,7 +123,7 @@ class Guarded:
             "padded": ((rows + 1, pitch), lambda x: x[..., :rows, :columns]),
             "reversed": ((rows, columns), lambda x: x[..., ::-1, ::-1]),
             "every other": ((2 * rows, 3 * columns), lambda x: x[..., ::2, ::3]),
-            "column-major": ((columns, -(-rows // 4) * 4), lambda x: x[..., :rows]),
+            "column-major": ((columns, -(-rows // 8) * 8), lambda x: x[..., :rows]),
         }[view]
         self._turned = view == "column-major"
         # Column-major is the transpose of all axes, so a batch axis is then the fastest.
@@ -141,7 +141,7 @@ class Guarded:
         after = self._buffer.numpy()
         values = self._cut(after[1]).copy()
         self._cut(after[1])[...] = self._cut(self._host[1])
-        np.testing.assert_array_equal(after, self._host, "something outside the view was written")
+        assert after.tobytes() == self._host.tobytes(), "something outside the view was written"
         return values
 
 

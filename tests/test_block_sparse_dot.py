@@ -1,11 +1,20 @@
 import numpy as np
 import pytest
+from matmul_checks import run_guarded
 from numpy.testing import assert_array_equal
-from support import VIEWS, Guarded, in_parallel, integers, pairwise
+from support import VIEWS, in_parallel, integers, pairwise
 
 import opkit
 from opkit import BlockLayout, BlockSparseDot
 from opkit.ops.block_sparse.tables import look_up_table
+
+FORMS = [
+    {"mode": "dds"},
+    {"mode": "dds", "transpose": True},
+    {"mode": "dsd"},
+    {"mode": "dsd", "transpose": True},
+    {"mode": "sdd"},
+]
 
 
 def ragged_layout(block, grid=(5, 4), cut=(1, 3)):
@@ -15,24 +24,72 @@ def ragged_layout(block, grid=(5, 4), cut=(1, 3)):
     return BlockLayout.from_mask(mask, block, shape)
 
 
-def check(op, backend, config=None, x="packed", values="packed", out="packed"):
+def check(op, backend, config=None, views=("packed",) * 3):
     rng, layout = np.random.default_rng(2), op.layout
-    host = integers(rng, *op.specs["x"].shape)
-    packed = layout.pack(integers(rng, *layout.shape), drop=True)
-    w = layout.unpack(packed)
-    packed[layout.pack(np.ones(layout.shape), drop=True) == 0] = np.nan  # the ragged padding
-    inputs = Guarded(backend, host, x, np.nan), Guarded(backend, packed, values, np.nan)
-    result = Guarded(backend, np.full(op.specs["out"].shape, np.nan, "f4"), out)
-    op(*(guarded.array for guarded in inputs), out=result.array, config=config)
-    expected = host @ (w.T if op.transpose else w)
-    assert_array_equal(result.read(), expected, f"{op} {config}")
-    assert_array_equal(op.reference(host, packed), expected)
+    hosts = {o.name: integers(rng, *o.spec.shape) for o in op.inputs}
+    if op.mode == "sdd":
+        expected = layout.pack(hosts["a"] @ hosts["b"], drop=True)
+    else:
+        w = layout.unpack(hosts["values"])
+        w = w.T if op.transpose else w
+        expected = hosts["x"] @ w if op.mode == "dds" else w @ hosts["x"]
+        hosts["values"][layout.pack(np.ones(layout.shape), drop=True) == 0] = np.nan  # the padding
+    assert_array_equal(op.reference(*hosts.values()), expected)
+    run_guarded(
+        op, backend, config, hosts.values(), np.full_like(expected, np.nan), views, expected
+    )
 
 
-@pytest.mark.parametrize("transpose", [False, True])
-def test_every_config(backend, transpose):
-    op = BlockSparseDot(270, ragged_layout(128, (4, 3), (4, 8)), transpose=transpose)
-    in_parallel(lambda config: check(op, backend, config), op.search_space(backend.target))
+@pytest.mark.parametrize(
+    ("dtype", "form"), [("float32", FORMS[1]), ("float32", FORMS[4]), ("bfloat16", FORMS[0])]
+)
+def test_every_tile(backend, dtype, form):
+    op = BlockSparseDot(264, ragged_layout(128, (3, 3), (8, 16)), dtype=dtype, **form)
+    space = [c for c in op.search_space(backend.target) if dtype == "float32" or c.kernel != "simt"]
+    assert dtype == "float32" or len(space) > 10
+    in_parallel(lambda config: check(op, backend, config), space)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float64"])
+def test_long_columns_are_cut_into_segments(backend, rng, dtype):
+    mask = rng.random((40, 3)) < [0.9, 0, 0.1]
+    op = BlockSparseDot(7, BlockLayout.from_mask(mask, 16), dtype=dtype)
+    space = [
+        c for c in op.search_space(backend.target) if c.get("split_k", 1) > 1 and c.tile[0] < 32
+    ]
+    assert space
+    in_parallel(lambda config: check(op, backend, config), space)
+    x, values = (rng.standard_normal(o.spec.shape).astype(dtype) for o in op.inputs)
+    results = {op(x, values, backend=backend, config=space[-1]).tobytes() for _ in range(4)}
+    assert len(results) == 1
+
+
+def test_segments_are_chosen_where_few_columns_would_leave_the_device_idle(rng):
+    layout = BlockLayout.from_mask(rng.random((512, 8)) < 0.5, 64)
+    for name in ("cuda:sm_80", "cuda:sm_90a"):
+        target = opkit.Target.parse(name)
+        assert BlockSparseDot(16, layout, dtype="float16").heuristics(target).split_k > 1
+
+
+@pytest.mark.parametrize("block", [16, 32, 64, 128])
+def test_every_hopper_config_on_cuda(cuda, block):
+    """Large enough for the ring to wrap, and for some workers to have several tiles."""
+    if "wgmma" not in cuda.target.features:
+        pytest.skip("needs a Hopper GPU")
+    layout = ragged_layout(block, (1152 // block, 640 // block), (0, 0))
+    cases = []
+    for i, form in enumerate(FORMS):
+        op = BlockSparseDot(2200, layout, dtype=("float16", "bfloat16")[i % 2], **form)
+        space = [config for config in op.search_space(cuda.target) if config.kernel == "wgmma"]
+        assert op.heuristics(cuda.target) in space
+        cases += [
+            (op, config, ("packed",) * 3) for config in (space if i in (1, 4) else space[i::4])
+        ]
+        for views in ("column-major", "packed", "odd pitch"), ("padded", "packed", "reversed"):
+            views = views[1::-1] + views[2:] if op.mode == "dsd" else views
+            cases.append((op.clone(m=33 if i % 2 else 200), space[-1], views))
+        cases.append((op.clone(m=72, out_dtype="float32"), space[-1], ("padded",) * 3))
+    in_parallel(lambda case: check(case[0], cuda, *case[1:]), cases)
 
 
 def test_block_sizes(backend):
@@ -40,47 +97,52 @@ def test_block_sizes(backend):
     some = [1, 2, 3, 4, 5, 8, 12, 15, 16, 17, 24, 32, 33, 48, 64, 100, 127, 128]
 
     def run(block):
-        transpose = block % 3 == 0
-        op = BlockSparseDot(37, ragged_layout(block), transpose=transpose)
-        check(op, backend, x="padded", out="padded")
+        dtype = ("float32", "bfloat16", "float16")[block % 3]
+        op = BlockSparseDot(37, ragged_layout(block), dtype=dtype, **FORMS[block % 5])
+        check(op, backend, views=("padded",) * 3)
 
     in_parallel(run, some if backend.name == "cpu" else range(1, 129))
 
 
 def test_options_and_views_pairwise(backend):
     def run(case):
-        layout = ragged_layout(case.pop("block"))
-        check(
-            BlockSparseDot(case.pop("m"), layout, transpose=case.pop("transpose")), backend, **case
-        )
+        dtype, out_dtype = case["dtypes"]
+        layout, form = ragged_layout(case["block"]), FORMS[case["form"]]
+        op = BlockSparseDot(case["m"], layout, dtype=dtype, out_dtype=out_dtype, **form)
+        check(op, backend, views=(case["first"], case["second"], case["out"]))
 
-    options = {"block": (6, 32, 64), "m": (1, 7, 33, 140), "transpose": (False, True)}
-    in_parallel(run, pairwise(x=VIEWS, values=VIEWS, out=VIEWS, **options))
+    dtypes = ("f4", None), ("f8", None), ("f2", "f4"), ("bfloat16", None)
+    options = {"block": (6, 32, 64), "m": (1, 7, 33, 136), "form": range(5), "dtypes": dtypes}
+    in_parallel(run, pairwise(first=VIEWS, second=VIEWS, out=VIEWS, **options))
 
 
-@pytest.mark.parametrize("transpose", [False, True])
+@pytest.mark.parametrize("form", [FORMS[0], FORMS[1], FORMS[4]])
 @pytest.mark.parametrize("pattern", ["first", "middle", "last", "one block", "none", "all"])
-def test_empty_rows_and_columns(backend, pattern, transpose):
+def test_empty_rows_and_columns(backend, pattern, form):
     mask = np.full((3, 3), pattern not in ("one block", "none"))
     if pattern in (places := ("first", "middle", "last")):
         mask[places.index(pattern)] = mask[:, places.index(pattern)] = False
     mask[1, 2] |= pattern == "one block"
-    op = BlockSparseDot(9, BlockLayout.from_mask(mask, 16), transpose=transpose)
+    op = BlockSparseDot(9, BlockLayout.from_mask(mask, 16), **form)
     deepest = max(op.search_space(backend.target), key=lambda config: config.stages)
     assert deepest.stages > 3
     check(op, backend, deepest)
+    check(op.clone(m=8, dtype="bfloat16"), backend)
 
 
 @pytest.mark.parametrize(("m", "shape"), [(0, (32, 32)), (5, (0, 32)), (5, (32, 0))])
 def test_empty_sizes(backend, m, shape):
-    check(BlockSparseDot(m, BlockLayout.from_dense(np.ones(shape), 16)), backend)
+    for form in FORMS[::2]:
+        layout = BlockLayout.from_dense(np.ones(shape), 16)
+        check(BlockSparseDot(m, layout, dtype="float16", **form), backend)
 
 
-def test_a_nan_that_meets_only_absent_blocks_does_not_spread(backend):
+@pytest.mark.parametrize("dtype", ["f4", "f2"])
+def test_a_nan_that_meets_only_absent_blocks_does_not_spread(backend, dtype):
     layout = BlockLayout.from_mask([[1, 0], [0, 1]], 16)
-    x = np.ones((4, 32), "f4")
+    x = np.ones((4, 32), dtype)
     x[:, 0] = np.nan
-    out = BlockSparseDot(4, layout)(x, np.ones((2, 16, 16), "f4"), backend=backend)
+    out = BlockSparseDot(4, layout, dtype=dtype)(x, np.ones((2, 16, 16), dtype), backend=backend)
     assert np.isnan(out[:, :16]).all()
     assert_array_equal(out[:, 16:], 16)
 
@@ -126,6 +188,8 @@ def test_dense_weights_in_place_of_values():
         ({"layout": np.eye(2)}, "layout: expected a BlockLayout"),
         ({"mode": "ddd"}, "mode: expected"),
         ({"dtype": "int8"}, "dtype: expected"),
+        ({"out_dtype": "float64"}, "float64 only for float64"),
+        ({"mode": "sdd", "transpose": True}, "transposed views"),
         ({"m": -2}, "m must be at least 0"),
     ],
 )
@@ -134,11 +198,12 @@ def test_bad_construction(arguments, message):
         BlockSparseDot(**{"m": 1, "layout": ragged_layout(4)} | arguments)
 
 
-@pytest.mark.parametrize("transpose", [False, True])
-def test_verify_sees_one_wrong_element(rng, transpose):
-    op = BlockSparseDot(100, ragged_layout(32), transpose=transpose)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("form", FORMS)
+def test_verify_sees_one_wrong_element(rng, form, dtype):
+    op = BlockSparseDot(100, ragged_layout(32), dtype=dtype, **form)
     for sample in op.samples(rng):
-        result = op.reference(*sample).astype("f4")
+        result = op.reference(*sample).astype(dtype)
         assert op.verify(result, *sample)
-    result[50, 3] += 1
+    result.flat[5003] += 1
     assert not op.verify(result, *sample)

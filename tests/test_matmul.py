@@ -2,25 +2,12 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from matmul_checks import check
 from numpy.testing import assert_array_equal
-from support import VIEWS, Guarded, in_parallel, integers, pairwise
+from support import VIEWS, in_parallel, integers, pairwise
 
 import opkit
 from opkit import Float32SimtMatmul, TensorSpec
-
-
-def check(op, backend, config=None, a="packed", b="packed", out="packed"):
-    rng = np.random.default_rng(1)
-    hosts = [integers(rng, *spec.shape) for spec in op.specs.values()]
-    if not op.beta:
-        hosts[2][...] = np.nan
-    # NaN around the inputs, so that a read past an edge cannot hide behind a factor of zero.
-    inputs = [Guarded(backend, h, view, np.nan) for h, view in zip(hosts, (a, b), strict=False)]
-    result = Guarded(backend, hosts[2], out)
-    op(*(x.array for x in inputs), out=result.array, config=config)
-    assert_array_equal(result.read(), op.reference(*hosts[:2], out=hosts[2]), f"{op} {config}")
-    for guarded, host in zip(inputs, hosts, strict=False):
-        assert_array_equal(guarded.read(), host)
 
 
 def pick(op, backend, kernel, split):

@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import functools
+import math
 import numbers
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from ..backends.errors import ArgumentError, ArgumentTypeError
-from ..backends.spec import DType, HostArray, as_integer
+from ..backends.spec import DType, HostArray, as_dtype, as_integer
+from ..backends.target import Target
 from ..base import Operator
 from ..operand import Operand, Verdict
 from .matrix import Matrix, bucket
 from .product_check import check_product, dense_factor, product_samples
+
+_LARGEST = float(np.finfo(np.float32).max)
 
 
 def as_flag(name: str, value: Any) -> bool:
@@ -28,9 +32,20 @@ def as_flag(name: str, value: Any) -> bool:
 def _as_scale(name: str, value: Any) -> float:
     if not isinstance(value, numbers.Real):
         raise ArgumentTypeError(f"{name} must be a real number, got {value!r}")
-    if not abs(float(value)) <= float(np.finfo(np.float32).max):
-        raise ArgumentError(f"{name} must be finite in float32, got {value!r}")
+    if not -_LARGEST <= cast(float, value) <= _LARGEST:  # float() would overflow on a huge int
+        raise ArgumentError(f"{name} must be finite in float32, got {value!r:.40}")
     return float(value) + 0.0  # -0.0 equals 0.0, so the two must act alike
+
+
+def set_dtypes(op: Any, allowed: Sequence[str]) -> None:
+    """Checks and normalises an operator's `dtype` and `out_dtype`."""
+    dtype = as_dtype(op.dtype)
+    out_dtype = dtype if op.out_dtype is None else as_dtype(op.out_dtype)
+    for name, given in ("dtype", dtype), ("out_dtype", out_dtype):
+        if given.name not in allowed:
+            raise ArgumentTypeError(f"{name}: expected one of {', '.join(allowed)}, got {given}")
+    # None, so that it follows `dtype` in a clone.
+    vars(op).update(dtype=dtype, out_dtype=None if out_dtype == dtype else out_dtype)
 
 
 @dataclass(frozen=True)
@@ -64,6 +79,15 @@ class Gemm(Operator):
     @abstractmethod
     def dtypes(self) -> tuple[DType, DType]:
         """The dtype of the inputs, and that of the output."""
+
+    def estimate(self, target: Target) -> float:
+        """The seconds that a call should take, by which `opkit.matmul` chooses without timing."""
+        return math.inf
+
+    @property
+    def input_rounding(self) -> float:
+        """The relative error with which the kernels may read an input, for `verify` to allow."""
+        return 0
 
     @property
     def batches(self) -> int:
@@ -109,12 +133,15 @@ class Gemm(Operator):
         if type(self).reference is not Gemm.reference:  # a subclass computes something else
             return super().verify(result, *inputs, out=out)
         a, b = self._factors(*inputs)
-        return check_product(result, a, dense_factor(b), self.alpha, self.beta, out)
+        return check_product(
+            result, a, dense_factor(b), self.alpha, self.beta, out, self.input_rounding
+        )
 
     def tuning_key(self) -> Any:
         sizes = bucket(self.batches), bucket(self.m), self.n, self.k
         layouts = [matrix.layout_class for matrix in self._matrices]
-        return sizes, layouts, [*map(str, self.dtypes())], self.alpha == 0, self.beta == 0
+        formats = [*map(str, self.dtypes())], self.input_rounding
+        return sizes, layouts, formats, self.alpha == 0, self.beta == 0
 
     def num_flops(self) -> int:
         return 2 * self.batches * self.m * self.n * self.k

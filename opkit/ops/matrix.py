@@ -35,16 +35,12 @@ class Index:
     wide: bool
 
     @classmethod
-    def covering(cls, specs: Iterable[TensorSpec], *counts: int) -> Index:
+    def covering(cls, matrices: Iterable[Matrix], *counts: int) -> Index:
         reaches = list(counts)
-        for spec in specs:
-            low, high = spec.extent
-            steps = (
-                abs(s) * _TILE_REACH
-                for s, n in zip(spec.strides[-2:], spec.shape[-2:], strict=True)
-                if n > 1
-            )
-            reaches += [(high - low) // spec.dtype.itemsize, *spec.shape, *steps]
+        for x in matrices:
+            sizes, strides = (x.batches, x.rows, x.columns), [*map(abs, x.strides)]
+            span = sum((n - 1) * stride for n, stride in zip(sizes, strides, strict=True))
+            reaches += [span, *sizes, max(strides[1:]) * _TILE_REACH]
         return cls(max(reaches) >= _NARROW_LIMIT)
 
     def __str__(self) -> str:
@@ -65,6 +61,8 @@ class Matrix:
     strides: tuple[int, int, int]  # of batch, row and column
     aligned: bool
     dtype: DType
+    offset: int = 0  # in bytes, from the address of `name`
+    scheme: str = "kWhole"  # of kernels/pack.h
 
     @classmethod
     def of(cls, name: str, spec: TensorSpec) -> Matrix:
@@ -79,6 +77,14 @@ class Matrix:
         batch, row, column = self.strides
         strides = batch, column, row
         return dataclasses.replace(self, rows=self.columns, columns=self.rows, strides=strides)
+
+    @property
+    def planes(self) -> int:
+        return 3 if self.scheme == "kThirds" else 1
+
+    @property
+    def nbytes(self) -> int:
+        return self.batches * self.rows * self.columns * self.planes * self.dtype.itemsize
 
     @property
     def row_major(self) -> bool:
@@ -104,14 +110,8 @@ class Matrix:
     def factor_type(self) -> str:
         return cpp("Factor", self.dtype, "Index", *self.layout_class)
 
-    def product_type(self, scaled: bool = False) -> str:
-        return cpp("Product", self.dtype, "Index", self.access(True), scaled)
-
-    def factor(self, index: Index) -> Struct:
-        return Struct(Pointer(self.name), *index(*self.strides))
-
-    def product(self, index: Index, alpha: float = 1, beta: float = 0) -> Struct:
-        return Struct(*self.factor(index).fields, np.float32(alpha), np.float32(beta))
+    def argument(self, index: Index) -> Struct:
+        return Struct(Pointer(self.name, self.offset), *index(*self.strides))
 
 
 def tile_grid(rows: int, columns: int, band: int) -> Struct:

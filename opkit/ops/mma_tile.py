@@ -2,47 +2,72 @@
 
 from __future__ import annotations
 
-from ..backends.spec import ceil_div
+from collections.abc import Sequence
+
+from ..backends.spec import DType, ceil_div
 from ..backends.target import Target
 from ..config import Config
 from .matrix import Matrix, cpp
-from .tile import Tile, in_waves, soft_max
+from .tile import MatrixTile, in_waves, shape_configs, soft_max
+
+_SHAPES = shape_configs(
+    "mma",
+    (128, 256, 32, 64, 64, 3),
+    (128, 128, 32, 64, 64, 3),
+    (256, 64, 32, 64, 64, 3),
+    (128, 128, 16, 64, 32, 3),
+    (128, 64, 64, 64, 32, 3),
+    (64, 64, 64, 32, 32, 3),
+    (16, 64, 64, 16, 16, 4),
+    (256, 32, 32, 64, 32, 3),
+    (64, 32, 32, 32, 32, 4),
+    (32, 32, 32, 16, 32, 4),
+    (16, 32, 32, 16, 16, 4),
+    (256, 16, 16, 64, 16, 4),
+    (64, 16, 16, 32, 16, 4),
+    (16, 16, 16, 16, 16, 4),
+)
 
 
-class MmaTile(Tile):
+class MmaTile(MatrixTile):
     header = "mma_tile"
+
+    @staticmethod
+    def shapes(target: Target, dtype: DType) -> Sequence[Config]:
+        return _SHAPES if "mma.sync" in target.features else ()
 
     @staticmethod
     def takes(factor: Matrix) -> bool:
         return factor.dtype.itemsize == 2 and factor.layout_class[1] == "kVectors"
 
-    @classmethod
-    def of(cls, config: Config, a: Matrix, b: Matrix) -> MmaTile:
-        (m, n, k), (warp_m, warp_n) = config.tile, config.warp
-        return cls(m, n, k, warp_m, warp_n, config.stages, a, b)
-
     @property
     def shared_bytes(self) -> int:
         panels = (self.m, self.a), (self.n, self.b)
         values = sum(lines * self.k + 8 * (lines if x.row_major else self.k) for lines, x in panels)
-        return 2 * self.stages * values
+        return 2 * self.stages * self.a.planes * values
 
     @property
     def registers(self) -> int:
+        if self.a.planes > 1:
+            return 2 * self.sums + 3 * self.warp_n // 2 + 72
         return min(255, self.sums + (self.warp_m + self.warp_n) // 2 + 64)
 
     def cpp_type(self) -> str:
-        shape = self.m, self.n, self.k, self.warp_m, self.warp_n, self.stages
-        return cpp("MmaTile", self.a.dtype, *shape, self.a.row_major, self.b.row_major)
+        a, shape = self.a, (self.m, self.n, self.k, self.warp_m, self.warp_n, self.stages)
+        return cpp("MmaTile", a.dtype, a.scheme, *shape, a.row_major, self.b.row_major)
 
     def cycles(self, target: Target, blocks: int, steps: float) -> float:
         """A slice is bound by the tensor cores, by L2, by shared memory or by latency."""
-        loaded, warps = 2 * self.k * (self.m + self.n), self.threads // 32
-        read = 2 * self.k * (self.warp_m + self.warp_n) * warps
+        planes, warps = self.a.planes, self.threads // 32
+        loaded = 2 * planes * self.k * (self.m + self.n)
+        read = 2 * planes * self.k * (self.warp_m + self.warp_n) * warps
+        issue = planes * (planes + 1) / 2 * self.k * self.sums / 7 + 85
 
         def wave(together: int) -> float:
-            products = ceil_div(together * warps, 4) * (self.k * self.sums / 10 + 60)
-            memory = together * loaded / 32, together * (loaded + read) / 128
-            return float(steps * soft_max(products, *memory, 1000 / (self.stages - 1)) + 2000)
+            memory = together * loaded / 23, together * (loaded + read) / 90
+            step = soft_max(
+                ceil_div(together * warps, 4) * issue, *memory, 1400 / (self.stages - 1)
+            )
+            return float(steps * step + 2800)
 
         return in_waves(target, blocks, self.resident(target), wave)

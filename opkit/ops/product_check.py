@@ -97,6 +97,7 @@ def check_product(
     alpha: float = 1,
     beta: float = 0,
     old: HostArray | None = None,
+    input_rounding: float = 0,
 ) -> Verdict:
     """Whether `result` is `alpha * left @ right + beta * old`, for one of the `product_samples`."""
     if not result.size:
@@ -120,6 +121,7 @@ def check_product(
     product, spread = right(part, 1), np.sqrt(right(part**2, 2))
     added = np.zeros(1) if old is None else beta * old[..., chosen, :].astype(np.float64)
     room = abs(alpha) * _sum_error(left, depth, product, spread)
+    room += abs(alpha) * input_rounding * (8 * spread + 2 * np.abs(product))
     room += 2 * epsilon(result.dtype) * (np.abs(alpha * product) + np.abs(added))
     return within(
         "sampled rows of the result", result[..., chosen, :], alpha * product + added, room

@@ -9,8 +9,7 @@ import numpy as np
 
 from ..backends.spec import ceil_div
 from ..backends.target import Target
-from ..config import Config
-from .matrix import Matrix, cpp, sum_dtype
+from .matrix import cpp, sum_dtype
 from .tile import Tile, in_waves, soft_max
 
 _BY_LINES, _VIA_REGISTERS, _UNTURNED = "kByLines", "kViaRegisters", "kUnturned"
@@ -42,11 +41,6 @@ class SimtTile(Tile):
             for way, x in zip(ways, (self.a, self.b), strict=True)
         ]
         self._panels = list(zip((self.m, self.n), self._per_thread, self._routes, strict=True))
-
-    @classmethod
-    def of(cls, config: Config, a: Matrix, b: Matrix, turn_a: bool = True) -> SimtTile:
-        (m, n, k), (warp_m, warp_n) = config.tile, config.warp
-        return cls(m, n, k, warp_m, warp_n, config.stages, a, b, turn_a)
 
     @property
     def shared_bytes(self) -> int:

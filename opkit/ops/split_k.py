@@ -8,6 +8,7 @@ from ..backends.launch import Launch, Pointer, Struct
 from ..backends.spec import DType, ceil_div
 from ..backends.target import Target
 from .matrix import Index, Matrix
+from .product import Product
 
 _THREADS = 256
 _COUNTS = sorted(base << shift for shift in range(10) for base in (2, 3))
@@ -36,6 +37,7 @@ class SplitK:
     splits: int
     share: int
     dtype: DType
+    offset: int = 0  # of the partial sums in the workspace
 
     @property
     def _pitch(self) -> int:
@@ -46,12 +48,13 @@ class SplitK:
         layers = self.batches * self.splits if self.splits > 1 else 0
         return layers * self.m * self._pitch * self.dtype.itemsize
 
-    def first_out(self, out: Matrix) -> Matrix:
+    def first_out(self, out: Product) -> Product:
         """Where the first kernel writes: the workspace, or with no split `out` itself."""
         if self.splits == 1:
             return out
         strides, layers = (self.m * self._pitch, self._pitch, 1), self.batches * self.splits
-        return Matrix("workspace", layers, self.m, self.n, strides, True, self.dtype)
+        sizes = layers, self.m, self.n
+        return Product(Matrix("workspace", *sizes, strides, True, self.dtype, self.offset))
 
     def shape(self, index: Index) -> Struct:
         return Struct(*index(self.m, self.n, self.k, self.splits, self.share))
@@ -60,16 +63,17 @@ class SplitK:
         """An estimate of what the split adds."""
         return 6000 + self.workspace_bytes / (13 * target.processors) if self.splits > 1 else 0
 
-    def source(self, out_type: str) -> str:
-        return _SOURCE.format(sum=self.dtype.name, out=out_type) if self.splits > 1 else ""
+    def source(self, out: Product) -> str:
+        return _SOURCE.format(sum=self.dtype.name, out=out.cpp_type()) if self.splits > 1 else ""
 
-    def launches(self, target: Target, index: Index, out: Struct) -> list[Launch]:
+    def launches(self, target: Target, index: Index, out: Product) -> list[Launch]:
         if self.splits == 1:
             return []
         runs, helpers = self.batches * self.m * self._pitch // 4, 1
         while helpers < min(32, self.splits // 2) and runs * helpers < 1024 * target.processors:
             helpers *= 2
         width = _THREADS // helpers
-        arguments = Pointer("workspace"), out, self.shape(index), index(self.batches)[0]
+        partial = Pointer("workspace", self.offset)
+        arguments = partial, out.argument(index), self.shape(index), index(self.batches)[0]
         grid, shared = ceil_div(runs, width), 4 * self.dtype.itemsize * _THREADS * (helpers > 1)
         return [Launch("add_splits", grid, (width, helpers), arguments, shared_bytes=shared)]

@@ -1,14 +1,15 @@
-"""What SimtTile and MmaTile share: a shape, a fit to the device, and a model of waves."""
+"""What all tiles share: a shape, a fit to the device, and a model of waves."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
-from ..backends.spec import ceil_div
+from ..backends.spec import DType, ceil_div
 from ..backends.target import Target
+from ..config import Config
 from .matrix import Index, Matrix
 
 _RESERVED_SHARED_BYTES = 1024  # what the driver takes for each block
@@ -26,6 +27,11 @@ def in_waves(target: Target, blocks: int, resident: int, wave: Callable[[int], f
     return (full and full * wave(resident)) + (rest and wave(rest))
 
 
+def shape_configs(kernel: str, *shapes: tuple[int, ...]) -> list[Config]:
+    """From tile m, n, k; warp tile m, n; stages."""
+    return [Config(kernel=kernel, tile=s[:3], warp=s[3:5], stages=s[5]) for s in shapes]
+
+
 @dataclass
 class Tile(ABC):
     """A thread block's m x n outputs, fed k at a time from the factors `a` and `b`."""
@@ -40,6 +46,11 @@ class Tile(ABC):
     b: Matrix
 
     header: ClassVar[str]
+
+    @classmethod
+    def of(cls, config: Config, a: Matrix, b: Matrix) -> Self:
+        (m, n, k), (warp_m, warp_n) = config.tile, config.warp
+        return cls(m, n, k, warp_m, warp_n, config.stages, a, b)
 
     @property
     def threads(self) -> int:
@@ -93,3 +104,17 @@ class Tile(ABC):
             f"static_assert(Tile::kSharedBytes == {self.shared_bytes});\n"
             f"constexpr int kResident = {resident};"
         )
+
+
+class MatrixTile(Tile):
+    """A tile on matrix cores."""
+
+    @staticmethod
+    @abstractmethod
+    def shapes(target: Target, dtype: DType) -> Sequence[Config]:
+        """Configs for `of`; none if the target lacks the instructions."""
+
+    @staticmethod
+    @abstractmethod
+    def takes(factor: Matrix) -> bool:
+        """Whether it can read this factor as it is."""

@@ -12,14 +12,15 @@ import numpy as np
 
 from ...backends.errors import ArgumentError, ArgumentTypeError
 from ...backends.launch import Launch
-from ...backends.spec import DType, HostArray, as_dtype, as_integer
+from ...backends.spec import DType, HostArray, as_integer
 from ...backends.target import Target
 from ...base import Operator
 from ...config import Config
 from ...layout import BlockLayout
 from ...operand import Operand, Verdict
-from ..gemm import as_flag
+from ..gemm import as_flag, set_dtypes
 from ..matrix import Matrix, bucket
+from ..product import Product
 from ..product_check import check_product, check_sampled, product_samples
 from .hopper import HopperKernels, HopperSampledKernels
 from .problem import Kernels, Problem
@@ -28,7 +29,6 @@ from .tiled import TiledKernels
 
 _MODES = ("dds", "dsd", "sdd")
 _DTYPES = ("float16", "bfloat16", "float32", "float64")
-_BEST_FIRST = ("wgmma", "mma", "simt")
 
 
 @dataclass(frozen=True)
@@ -57,24 +57,13 @@ class BlockSparseDot(Operator):
             raise ArgumentTypeError(f"layout: expected a BlockLayout, got {type(self.layout)}")
         if not isinstance(self.mode, str) or self.mode not in _MODES:
             raise ArgumentError(f"mode: expected one of {', '.join(_MODES)}, got {self.mode!r}")
-        dtype = as_dtype(self.dtype)
-        out_dtype = dtype if self.out_dtype is None else as_dtype(self.out_dtype)
-        for name, given in ("dtype", dtype), ("out_dtype", out_dtype):
-            if given.name not in _DTYPES:
-                raise ArgumentTypeError(
-                    f"{name}: expected one of {', '.join(_DTYPES)}, got {given}"
-                )
-        if (dtype == np.float64) != (out_dtype == np.float64):
+        set_dtypes(self, _DTYPES)
+        if self.out_dtype is not None and np.float64 in (self.dtype, self.out_dtype):
             raise ArgumentTypeError(
                 f"out_dtype: expected float64 only for float64 inputs, and always for them; "
-                f"got {out_dtype} for {dtype}"
+                f"got {self.out_dtype} for {self.dtype}"
             )
-        vars(self).update(
-            m=as_integer("m", self.m),
-            transpose=as_flag("transpose", self.transpose),
-            dtype=dtype,
-            out_dtype=None if out_dtype == dtype else out_dtype,  # so that it follows in a clone
-        )
+        vars(self).update(m=as_integer("m", self.m), transpose=as_flag("transpose", self.transpose))
         if self.transpose and self.mode == "sdd":
             raise ArgumentError('transpose: "sdd" has none; pass transposed views of a and b')
 
@@ -107,12 +96,11 @@ class BlockSparseDot(Operator):
     @functools.cached_property
     def _problem(self) -> Problem:
         of = {name: Matrix.of(name, spec) for name, spec in self.specs.items()}
-        specs, layout = tuple(self.specs.values()), self.layout
+        layout, out = self.layout, Product(of["out"]).transposed(self.mode == "dsd")
         if self.mode == "sdd":
-            return Problem(layout, self.m, of["a"], of["b"].transposed(), of["out"], specs, True)
-        x, out = (of[name].transposed(self.mode == "dsd") for name in ("x", "out"))
-        w = of["values"].transposed(not self._by_rows)
-        return Problem(layout, self.m, x, w, out, specs, by_rows=self._by_rows)
+            return Problem(layout, self.m, of["a"], of["b"].transposed(), out, sampled=True)
+        x, w = of["x"].transposed(self.mode == "dsd"), of["values"].transposed(not self._by_rows)
+        return Problem(layout, self.m, x, w, out, by_rows=self._by_rows)
 
     def _families(self) -> tuple[type[Kernels], type[Kernels]]:
         return HopperSampledKernels if self.mode == "sdd" else HopperKernels, TiledKernels
@@ -122,9 +110,7 @@ class BlockSparseDot(Operator):
 
     def search_space(self, target: Target) -> Sequence[Config]:
         configs = (c for family in self._families() for c in family.configs(self._problem, target))
-        return sorted(
-            configs, key=lambda c: (_BEST_FIRST.index(c.kernel), self._kernels(target, c).cycles())
-        )
+        return sorted(configs, key=lambda config: self._kernels(target, config).cycles())
 
     def constants(self, target: Target, config: Config) -> Mapping[str, HostArray]:
         return self._kernels(target, config).constants()
@@ -169,7 +155,9 @@ class BlockSparseDot(Operator):
         problem, layout = self._problem, self.layout
         skew = problem.counts.max(initial=0) * len(problem.counts) / max(layout.blocks, 1)
         pattern = [round(2 * math.log2(x)) if x else None for x in (layout.density, skew)]
-        operands = [(x.dtype.name, x.layout_class) for x in (problem.a, problem.b, problem.out)]
+        operands = [
+            (x.dtype.name, x.layout_class) for x in (problem.a, problem.b, problem.out.matrix)
+        ]
         sizes = bucket(self.m), layout.shape, layout.block
         return problem.sampled, problem.by_rows, sizes, pattern, operands
 

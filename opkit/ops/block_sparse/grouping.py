@@ -15,7 +15,7 @@ _SWAP_ROUNDS = 3
 def group_columns(
     columns: HostArray, inputs: HostArray, count: int, size: int
 ) -> NDArray[np.int32]:
-    """(groups, size) column numbers, padded with -1, such that groups touch few distinct inputs.
+    """(groups, size) column numbers, padded with higher ones, so that groups touch few inputs.
 
     Column `columns[i]` touches `inputs[i]`, and there are `count` columns.
     """
@@ -32,8 +32,12 @@ def group_columns(
             grouped[first : first + width] = (
                 first + _improve(pattern, _gather(pattern, size)).ravel()
             )
-    grouped[grouped >= count] = -1
     return grouped.reshape(-1, size)
+
+
+def places(groups: HostArray) -> HostArray:
+    """Each column's index in the flattened `groups`."""
+    return np.argsort(groups.ravel())
 
 
 def _gather(pattern: HostArray, size: int) -> HostArray:
@@ -52,10 +56,10 @@ def _gather(pattern: HostArray, size: int) -> HostArray:
 
 def _improve(pattern: HostArray, groups: HostArray) -> HostArray:
     """Swaps columns between groups while that lowers the total of inputs touched."""
-    size, places = groups.shape[1], groups.ravel()
-    group = np.arange(len(places)) // size
+    size, members = groups.shape[1], groups.ravel()
+    group = np.arange(len(members)) // size
     for _ in range(_SWAP_ROUNDS * size):
-        own = pattern[places]
+        own = pattern[members]
         others = np.repeat(own.reshape(len(groups), size, -1).sum(axis=1), size, axis=0) - own
         # adds[i, j]: the inputs that column j would add to its new group in column i's place.
         adds = (others == 0).astype(np.float32) @ own.T
@@ -66,8 +70,8 @@ def _improve(pattern: HostArray, groups: HostArray) -> HostArray:
         for i in np.argsort(gain, kind="stable")[: np.count_nonzero(gain < 0)].tolist():
             j = partner[i]
             if busy.isdisjoint(pair := (i // size, j // size)):
-                places[i], places[j] = places[j], places[i]
+                members[i], members[j] = members[j], members[i]
                 busy.update(pair)
         if not busy:
             break
-    return places.reshape(groups.shape)
+    return members.reshape(groups.shape)

@@ -12,35 +12,16 @@ from ...backends.launch import Launch, Pointer, Struct
 from ...backends.spec import HostArray, ceil_div
 from ...backends.target import Target
 from ...config import Config
-from ..hopper import can_map, ring_bytes, tensor_map
-from ..matrix import Index, bucket, cpp
+from ..hopper import MOST_COORDINATE, Output, can_map, kernel_source, ring_bytes, tensor_map
+from ..matrix import bucket, cpp
 from ..tile import soft_max
 from . import hopper_tables
 from .problem import Problem
+from .sampled_tables import sampling
 
 _BLOCKS = (16, 32, 64, 128)
-_TILES = (
-    (128, 256),
-    (256, 128),
-    (128, 384),
-    (256, 192),
-    (128, 128),
-    (256, 64),
-    (64, 128),
-    (64, 64),
-)
-_BUFFER_BYTES = 64 * 64 * 2
-
-_SOURCE = """#include "opkit/{kernel}.h"
-using namespace opkit;
-using Index = {index};
-using Tile = {tile};
-extern "C" __global__ void __launch_bounds__(Tile::kThreads, 1)
-{kernel}(const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap b,
-         const __grid_constant__ {out} out, {tables} tables) {{
-  Tile().run(a, b, out, tables);
-}}
-"""
+_TILES = ((128, 256), (256, 128), (128, 128), (256, 64), (64, 128), (64, 64))
+_START_CYCLES = 3000  # beyond those of a kernel with no pipeline to set up
 
 
 def _is_suitable(problem: Problem, target: Target) -> bool:
@@ -50,7 +31,9 @@ def _is_suitable(problem: Problem, target: Target) -> bool:
         and problem.a.dtype.itemsize == 2
         and layout.block in _BLOCKS
         and not any(size % layout.block for size in layout.shape)
+        and max(layout.shape) < MOST_COORDINATE
         and layout.blocks > 0
+        and (problem.sampled or layout.blocks == 1 or problem.b.strides[0] != 0)
         and can_map(problem.a)
         and can_map(problem.b)
     )
@@ -60,107 +43,83 @@ class HopperKernels:
     """A config is `tile` (m, n, k) and `cluster`, the number of blocks that share loads of W."""
 
     def __init__(self, problem: Problem, target: Target, config: Config) -> None:
-        self._problem, self._target, self._config = problem, target, config
+        self._problem, self._target = problem, target
         (self._m, self._n, self._k), self._cluster = config.tile, config.cluster
         self._block = problem.layout.block
         self._side, self._columns = min(self._block, 64), self._n // self._block
-        self._consumers = min(2, self._m // 64)
+        self._output = Output(problem.out, self._m, self._n)
         self._rows = ceil_div(problem.m, self._m * self._cluster)
         self._groups = ceil_div(len(problem.counts), self._columns)
-        self._workers = min(
-            target.processors // self._cluster - (self._cluster == 4), self._rows * self._groups
-        )
-        self._mapped = problem.out.dtype.itemsize == 2 and can_map(problem.out)
-        self._buffers = config.buffers * self._mapped
+        self._workers = min(target.processors // self._cluster, self._rows * self._groups)
 
     @staticmethod
     def configs(problem: Problem, target: Target) -> Iterator[Config]:
-        if problem.sampled or not _is_suitable(problem, target):
+        if not _is_suitable(problem, target):
             return
         block, side = problem.layout.block, min(problem.layout.block, 64)
-        for (m, n), k, cluster in itertools.product(_TILES, (16, 32, 64), (1, 2)):
+        for (m, n), k, cluster in itertools.product(_TILES, (32, 64), (1, 2)):
             fits = n % block == 0 and k >= side and k // side * n // block <= 32
             if fits and (cluster == 1 or 64 < m < bucket(problem.m)):
-                for buffers, rs in itertools.product((1, 2, 4), (False, True)):
-                    if not (rs and (m * n > 32768 or n == block)):
-                        yield Config(
-                            kernel="wgmma", tile=(m, n, k), cluster=cluster, buffers=buffers, rs=rs
-                        )
+                yield Config(kernel="wgmma", tile=(m, n, k), cluster=cluster)
 
     def _tile_cycles(self, steps: HostArray, pieces: HostArray) -> HostArray:
-        """A tile's time, bound by L2 or by shared memory, which wgmma reads."""
-        x, w = 2 * self._m * self._k * steps, 2 * self._block * self._side * pieces
-        reads = pieces * self._m / 64 * self._side * 2 * (64 + self._block)
-        bounds = (x + w / self._cluster) / 32, (x + w + reads) / 128, 250 * steps
-        cycles: HostArray = soft_max(*bounds) + self._m * self._n / 24
+        """A tile is bound by L2, or by its consumers. The coefficients are a fit on an H100."""
+        m, block, side = self._m, self._block, self._side
+        # Rows shorter than a cache line cost the copy engine more.
+        x = 2 * m * self._k * steps * (1.21 if self._k < 64 else 1)
+        w = 2 * block * side * pieces * (1.27 if block < 64 else 1)
+        tests = 15.6 * steps * self._columns * self._k / side
+        consumers = tests + pieces * (17 + max(m, 128) * block * side / 1800) + m * self._n / 66
+        cycles: HostArray = soft_max((x + w / self._cluster) / 43, consumers)
         return cycles
 
     def cycles(self) -> float:
         # Building the tables of every config would take too long, so the mask counts as random.
-        problem, block = self._problem, self._block
+        problem, block, depth = self._problem, self._block, self._problem.a.columns
         lengths = np.zeros(self._groups * self._columns)
         lengths[: len(problem.counts)] = np.sort(problem.counts)[::-1]
         lengths = lengths.reshape(self._groups, -1)
-        depth = problem.a.columns
         absent = (1 - lengths * block / depth).prod(axis=1) ** max(1, self._k // block)
-        costs = self._tile_cycles(
-            (1 - absent) * depth / self._k, lengths.sum(1) * block / self._side
-        )
+        steps = (1 - absent) * depth / self._k * self._columns**-0.07  # grouping saves some
+        costs = self._tile_cycles(steps, lengths.sum(axis=1) * block / self._side)
         waves = self._rows * self._groups / self._workers
-        return float(max(costs.max(), costs.mean() * waves, costs.min() * np.ceil(waves)))
+        return _START_CYCLES + float(
+            max(costs.max(), costs.mean() * waves, costs.min() * np.ceil(waves))
+        )
 
     @functools.cached_property
     def _steps(self) -> hopper_tables.Steps:
         problem = self._problem
         return hopper_tables.steps(problem.layout, problem.by_rows, self._columns, self._k)
 
-    @functools.cached_property
-    def _tasks(self) -> HostArray:
-        costs = self._tile_cycles(np.diff(self._steps.bounds), self._steps.pieces)
-        return hopper_tables.schedule(self._steps, costs, self._rows, self._workers)
-
     def constants(self) -> Mapping[str, HostArray]:
-        return {"tasks": self._tasks, "steps": self._steps.records, "columns": self._steps.columns}
+        steps = self._steps
+        costs = self._tile_cycles(np.diff(steps.bounds), steps.pieces)
+        tasks = hopper_tables.schedule(steps, costs, self._rows, self._workers)
+        return {"tasks": tasks, "steps": steps.records, "columns": steps.columns}
 
     def workspace_bytes(self) -> int:
         return 0
 
     def source(self) -> str:
-        a, b, out = self._problem.a, self._problem.b, self._problem.out
-        ring = ring_bytes(self._target, self._consumers * self._buffers * _BUFFER_BYTES)
+        a, b, output = self._problem.a, self._problem.b, self._output
+        ring = ring_bytes(self._target, output.spare_bytes)
         shape = self._block, self._m, self._columns, self._k, a.row_major, b.row_major
-        tile = cpp(
-            "HopperSparseTile",
-            a.dtype,
-            *shape,
-            self._cluster,
-            self._buffers,
-            ring,
-            self._config.rs,
-            self._config.get("flag", 0),
-        )
-        mapped = cpp("MappedProduct", out.dtype, out.row_major)
-        return _SOURCE.format(
-            kernel="hopper_block_sparse",
-            index=Index.covering(self._problem.specs),
-            tile=tile,
-            out=mapped if self._mapped else cpp("BoundedProduct", out.product_type()),
-            tables="SparseTables",
-        )
+        once = bucket(self._problem.m) <= self._m
+        tile = cpp("HopperSparseTile", a.dtype, *shape, self._cluster, output.buffers, ring, once)
+        types = {"index": self._problem.index(), "out": output.cpp_type(), "work": "SparseTables"}
+        return kernel_source("hopper_block_sparse", tile, a, self._block, **types)
 
     def launches(self) -> Sequence[Launch]:
         problem = self._problem
-        direct = Struct(problem.out.product(Index.covering(problem.specs)), np.int32(problem.m))
+        tables = map(Pointer, ("tasks", "steps", "columns"))
         arguments = (
             tensor_map(problem.a, self._m, self._k),
             tensor_map(problem.b, self._block, self._side),
-            tensor_map(problem.out, 64, self._side) if self._mapped else direct,
-            Struct(
-                *map(Pointer, self.constants()),
-                *Index(False)(self._tasks.shape[1], self._steps.records.size),
-            ),
+            self._output.argument(problem.index(), self._side),
+            Struct(*tables, np.int32(self._steps.records.size)),
         )
-        grid, threads = self._workers * self._cluster, 128 * (self._consumers + 1)
+        grid, threads = self._workers * self._cluster, 128 * (self._output.consumers + 1)
         options = {"shared_bytes": self._target.shared_bytes_per_block, "cluster": self._cluster}
         return [Launch("hopper_block_sparse", grid, threads, arguments, **options)]
 
@@ -173,29 +132,27 @@ class HopperSampledKernels:
 
     @staticmethod
     def configs(problem: Problem, target: Target) -> Iterator[Config]:
-        if problem.sampled and _is_suitable(problem, target):
-            for depth in (64, 32):
-                yield Config(kernel="wgmma", depth=depth)
+        if _is_suitable(problem, target):
+            yield from (Config(kernel="wgmma", depth=depth) for depth in (64, 32))
 
     def cycles(self) -> float:
-        return 1 / int(self._depth)
+        layout = self._problem.layout
+        share = ceil_div(layout.blocks, self._target.processors) * layout.block**2
+        return float(_START_CYCLES + self._problem.m * (share / 2500 + 200 / self._depth))
 
     def constants(self) -> Mapping[str, HostArray]:
-        return vars(hopper_tables.sampling(self._problem.layout, self._target.processors))
+        return vars(sampling(self._problem.layout, self._target.processors))
 
     def workspace_bytes(self) -> int:
         return 0
 
     def source(self) -> str:
-        a, b, block = self._problem.a, self._problem.b, self._problem.layout.block
+        problem = self._problem
+        a, b, block = problem.a, problem.b, problem.layout.block
         shape = block, self._depth, a.row_major, b.row_major, ring_bytes(self._target, 0)
-        return _SOURCE.format(
-            kernel="hopper_sampled",
-            index=Index.covering(self._problem.specs),
-            tile=cpp("HopperSampledTile", a.dtype, *shape),
-            out=self._problem.out.product_type(),
-            tables="SampledTables",
-        )
+        types = {"index": problem.index(), "out": problem.out.cpp_type(), "work": "SampledTables"}
+        tile = cpp("HopperSampledTile", a.dtype, *shape)
+        return kernel_source("hopper_sampled", tile, a, block, **types)
 
     def launches(self) -> Sequence[Launch]:
         problem, tables = self._problem, self.constants()
@@ -203,7 +160,7 @@ class HopperSampledKernels:
         arguments = (
             tensor_map(problem.a, problem.layout.block, self._depth),
             tensor_map(problem.b, problem.layout.block, self._depth),
-            problem.out.product(Index.covering(problem.specs)),
+            problem.out.argument(problem.index()),
             Struct(*map(Pointer, tables), np.int32(count), np.int32(problem.m)),
         )
         grid, shared = min(count, self._target.processors), self._target.shared_bytes_per_block

@@ -11,11 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...backends.launch import Launch
-from ...backends.spec import HostArray, TensorSpec
+from ...backends.spec import HostArray
 from ...backends.target import Target
 from ...config import Config
 from ...layout import BlockLayout
-from ..matrix import Matrix
+from ..matrix import Index, Matrix
+from ..product import Product
 
 
 @dataclass(frozen=True)
@@ -31,10 +32,12 @@ class Problem:
     m: int
     a: Matrix
     b: Matrix
-    out: Matrix
-    specs: tuple[TensorSpec, ...]
+    out: Product
     sampled: bool = False
     by_rows: bool = False
+
+    def index(self, *counts: int) -> Index:
+        return Index.covering((self.a, self.b, self.out.matrix), *counts)
 
     @functools.cached_property
     def counts(self) -> NDArray[np.int64]:
@@ -58,7 +61,7 @@ class Kernels(Protocol):
         """The valid ones. They may depend on m only through its bucket."""
 
     def cycles(self) -> float:
-        """An estimate of the time, to compare with the family's other configs."""
+        """An estimate of the time."""
 
     def source(self) -> str: ...
 

@@ -1,4 +1,4 @@
-"""The kernels that every backend runs: on the FMA units for any problem, and with mma.sync."""
+"""The kernels that every backend runs: on the FMA units for any problem, and on matrix cores."""
 
 from __future__ import annotations
 
@@ -13,54 +13,39 @@ from ...backends.spec import HostArray, ceil_div
 from ...backends.target import Target
 from ...config import Config
 from ..matrix import Index, Matrix, bucket, sum_dtype, tile_grid
-from ..mma_tile import MmaTile
+from ..matrix_cores import MATRIX_TILES
+from ..product import Product
 from ..simt_tile import SimtTile
 from ..split_k import SplitK, split_counts
-from ..tile import Tile
+from ..tile import Tile, shape_configs
 from .problem import Problem
 from .tables import look_up_table
 
-# Tile m, n, k; warp tile m, n; stages.
-_SHAPES = {
-    "mma": (
-        (128, 128, 32, 64, 64, 3),
-        (256, 64, 32, 64, 64, 3),
-        (128, 64, 64, 64, 32, 3),
-        (64, 64, 64, 32, 32, 3),
-        (16, 64, 64, 16, 16, 4),
-        (256, 32, 32, 64, 32, 3),
-        (64, 32, 32, 32, 32, 4),
-        (32, 32, 32, 16, 32, 4),
-        (16, 32, 32, 16, 16, 4),
-        (256, 16, 16, 64, 16, 4),
-        (64, 16, 16, 32, 16, 4),
-        (16, 16, 16, 16, 16, 4),
-    ),
-    "simt": (
-        (128, 128, 16, 64, 64, 2),
-        (128, 128, 8, 64, 64, 2),
-        (64, 128, 16, 32, 64, 2),
-        (256, 64, 16, 64, 32, 2),
-        (128, 64, 16, 64, 32, 2),
-        (64, 64, 16, 32, 32, 2),
-        (32, 64, 16, 16, 32, 3),
-        (256, 32, 16, 64, 32, 2),
-        (256, 32, 8, 64, 32, 2),
-        (128, 32, 16, 64, 32, 2),
-        (128, 32, 16, 32, 32, 2),
-        (64, 32, 16, 16, 32, 3),
-        (32, 32, 32, 16, 16, 3),
-        (8, 32, 32, 8, 16, 4),
-        (256, 16, 16, 64, 16, 2),
-        (256, 16, 16, 128, 16, 2),
-        (128, 16, 16, 32, 16, 3),
-        (32, 16, 16, 16, 16, 4),
-        (8, 16, 16, 8, 16, 4),
-        (256, 8, 8, 64, 8, 3),
-        (32, 8, 8, 32, 8, 4),
-        (8, 8, 8, 8, 8, 4),
-    ),
-}
+_SIMT_SHAPES = shape_configs(
+    "simt",
+    (128, 128, 16, 64, 64, 2),
+    (128, 128, 8, 64, 64, 2),
+    (64, 128, 16, 32, 64, 2),
+    (256, 64, 16, 64, 32, 2),
+    (128, 64, 16, 64, 32, 2),
+    (64, 64, 16, 32, 32, 2),
+    (32, 64, 16, 16, 32, 3),
+    (256, 32, 16, 64, 32, 2),
+    (256, 32, 8, 64, 32, 2),
+    (128, 32, 16, 64, 32, 2),
+    (128, 32, 16, 32, 32, 2),
+    (64, 32, 16, 16, 32, 3),
+    (32, 32, 32, 16, 16, 3),
+    (8, 32, 32, 8, 16, 4),
+    (256, 16, 16, 64, 16, 2),
+    (256, 16, 16, 128, 16, 2),
+    (128, 16, 16, 32, 16, 3),
+    (32, 16, 16, 16, 16, 4),
+    (8, 16, 16, 8, 16, 4),
+    (256, 8, 8, 64, 8, 3),
+    (32, 8, 8, 32, 8, 4),
+    (8, 8, 8, 8, 8, 4),
+)
 _BAND_BYTES = 16 << 20  # of x, which all columns read and which should stay in L2 meanwhile
 _MOST_SEGMENTS = 16
 
@@ -99,11 +84,11 @@ class TiledKernels:
         self._block = block = problem.layout.block
         self._a, self._b = a, b = _factors(problem)
         self._tile: Tile
-        if config.kernel == "mma":
-            self._tile = MmaTile.of(config, a, b)
+        if config.kernel in MATRIX_TILES:
+            self._tile = MATRIX_TILES[config.kernel].of(config, a, b)
         else:
             # Few columns share x's slice, so turning it would cost more than it saves.
-            self._tile = SimtTile.of(config, a, b, turn_a=config.tile[1] >= 64)
+            self._tile = dataclasses.replace(SimtTile.of(config, a, b), turn_a=config.tile[1] >= 64)
         m, n, _ = config.tile
         self._kernel = "sampled" if problem.sampled else "block_sparse"
         if problem.sampled:
@@ -115,7 +100,7 @@ class TiledKernels:
                 config.split_k,
             )
         rows, columns = (
-            problem.layout.shape if problem.sampled else (problem.m, problem.out.columns)
+            problem.layout.shape if problem.sampled else (problem.m, problem.out.matrix.columns)
         )
         self._split = SplitK(
             1, rows, columns, a.columns, config.split_k, a.columns, sum_dtype(a.dtype)
@@ -124,27 +109,26 @@ class TiledKernels:
     @staticmethod
     def configs(problem: Problem, target: Target) -> Iterator[Config]:
         block, factors = problem.layout.block, _factors(problem)
-        has_mma = "mma.sync" in target.features and all(map(MmaTile.takes, factors))
-        for kernel in ("mma", "simt") if has_mma else ("simt",):
-            for m, n, k, *warp, stages in _SHAPES[kernel]:
-                if max(n, m if problem.sampled else k) > max(8, bucket(block)):
-                    continue
-                shape = {"kernel": kernel, "tile": (m, n, k), "warp": warp, "stages": stages}
-                whole = TiledKernels(problem, target, Config(**shape, split_k=1))
-                rows, columns, layers = whole._grid
-                blocks = (
-                    (rows if problem.sampled else ceil_div(bucket(problem.m), m)) * columns * layers
-                )
-                slots = whole._tile.resident(target) * target.processors
-                if slots and blocks <= target.max_grid[0]:
-                    most = (
-                        1
-                        if problem.sampled
-                        else min(_MOST_SEGMENTS, problem.a.columns // block // 4)
-                    )
-                    yield from (
-                        Config(**shape, split_k=c) for c in split_counts(blocks, slots // 2, most)
-                    )
+        shapes = [
+            shape
+            for family in MATRIX_TILES.values()
+            if all(map(family.takes, factors))
+            for shape in family.shapes(target, problem.a.dtype)
+        ]
+        most = 1 if problem.sampled else min(_MOST_SEGMENTS, problem.a.columns // block // 4)
+        for shape in *shapes, *_SIMT_SHAPES:
+            m, n, k = shape.tile
+            if max(n, m if problem.sampled else k) > max(8, bucket(block)):
+                continue
+            whole = TiledKernels(problem, target, Config(**shape, split_k=1))
+            rows, columns, layers = whole._grid
+            blocks = (
+                (rows if problem.sampled else ceil_div(bucket(problem.m), m)) * columns * layers
+            )
+            slots = whole._tile.resident(target) * target.processors
+            if slots and blocks <= target.max_grid[0]:
+                counts = split_counts(blocks, slots // 2, most)
+                yield from (Config(**shape, split_k=count) for count in counts)
 
     def cycles(self) -> float:
         problem, tile, blocks = self._problem, self._tile, math.prod(self._grid)
@@ -168,12 +152,13 @@ class TiledKernels:
 
     @property
     def _index(self) -> Index:
-        return Index.covering(self._problem.specs, self.workspace_bytes() // 4)
+        return self._problem.index(self.workspace_bytes() // 4)
 
     @property
-    def _first_out(self) -> Matrix:
+    def _first_out(self) -> Product:
         out = self._split.first_out(self._problem.out)
-        return _cut_into_blocks(out, self._block, not self._problem.sampled)
+        matrix = _cut_into_blocks(out.matrix, self._block, not self._problem.sampled)
+        return dataclasses.replace(out, matrix=matrix)
 
     def source(self) -> str:
         main = _SOURCE.format(
@@ -184,21 +169,21 @@ class TiledKernels:
             block=self._block,
             a=self._a.factor_type(),
             b=self._b.factor_type(),
-            out=self._first_out.product_type(),
+            out=self._first_out.cpp_type(),
         )
-        return main + self._split.source(self._problem.out.product_type())
+        return main + self._split.source(self._problem.out)
 
     def launches(self) -> Sequence[Launch]:
         index, tile, (rows, columns, _) = self._index, self._tile, self._grid
         band = _BAND_BYTES // max(tile.m * self._a.columns * self._a.dtype.itemsize, 1)
         arguments = (
-            self._a.factor(index),
-            self._b.factor(index),
-            self._first_out.product(index),
+            self._a.argument(index),
+            self._b.argument(index),
+            self._first_out.argument(index),
             Pointer("table"),
             self._split.shape(index),
             tile_grid(rows, columns, band),
         )
         blocks = math.prod(self._grid)
         main = Launch(self._kernel, blocks, tile.threads, arguments, shared_bytes=tile.shared_bytes)
-        return [main, *self._split.launches(self._target, index, self._problem.out.product(index))]
+        return [main, *self._split.launches(self._target, index, self._problem.out)]

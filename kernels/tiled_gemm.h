@@ -1,14 +1,13 @@
-// Dense float32 matmul: each block walks one SimtTile along its share of k.
+// Dense matmul on any tile (SimtTile, MmaTile): each block walks one along its share of k.
 #pragma once
 
-#include "opkit/simt_tile.h"
 #include "opkit/split_k.h"
 
 namespace opkit {
 
 template <class Tile, class A, class B, class Out, class Index>
-OPKIT_DEVICE void simt_gemm(const A& a, const B& b, const Out& out, const GemmShape<Index>& shape,
-                            const TileGrid& grid) {
+OPKIT_DEVICE void tiled_gemm(const A& a, const B& b, const Out& out, const GemmShape<Index>& shape,
+                             const TileGrid& grid) {
   const auto place = grid.place(blockIdx.x);
   const auto part = shape.part(place.layer);
   const Index top = Index(place.row) * Tile::kM, left = Index(place.column) * Tile::kN;

@@ -1,0 +1,26 @@
+"""Exact checks of a matmul, on small integers."""
+
+import numpy as np
+from numpy.testing import assert_array_equal
+from support import Guarded, integers
+
+
+def run_guarded(op, backend, config, hosts, old, views, expected):
+    dtypes = [spec.dtype for spec in op.specs.values()]
+    hosts = [host.astype(dtype) for host, dtype in zip(hosts, dtypes, strict=False)]
+    # NaN around the inputs, so that a read past an edge cannot hide behind a factor of zero.
+    inputs = [Guarded(backend, h, view, np.nan) for h, view in zip(hosts, views, strict=False)]
+    result = Guarded(backend, old.astype(dtypes[-1]), views[-1])
+    op(*(x.array for x in inputs), out=result.array, config=config)
+    rounded = expected.astype(dtypes[-1])
+    assert_array_equal(result.read().astype("f8"), rounded.astype("f8"), f"{op} {config} {views}")
+    for guarded, host in zip(inputs, hosts, strict=True):
+        assert guarded.read().tobytes() == host.tobytes()
+
+
+def check(op, backend, config=None, a="packed", b="packed", out="packed"):
+    rng = np.random.default_rng(1)
+    *hosts, old = (integers(rng, *spec.shape) for spec in op.specs.values())
+    if not op.beta:
+        old[...] = np.nan
+    run_guarded(op, backend, config, hosts, old, (a, b, out), op.reference(*hosts, out=old))
