@@ -7,7 +7,7 @@ import pytest
 from rich.console import Console
 
 import opkit
-from opkit.bench import harness, matmul, report
+from opkit.bench import dense, harness, report, sparse
 from opkit.cli import main
 
 ROOT = Path(__file__).parents[1]
@@ -30,12 +30,18 @@ def test_errors_are_one_line(monkeypatch, capsys):
 @pytest.fixture
 def bench():
     made = harness.Harness(opkit.get_backend("cpu"), "none")
-    made.limits = {"bytes_per_us": 1e4, "float32_flops_per_us": 1e5}
+    made.limits = {"bytes_per_us": 1e4, "fma_flops_per_us": 1e5, "matrix_flops_per_us": 1e6}
     return made
 
 
 def test_bench_rows_make_a_table_and_json(bench):
-    rows = [*matmul.dense(bench, [(8, 8, 8)]), *matmul.sparse(bench, 64, 8)]
+    shapes = [(8, 8, 8, False, True)]
+    rows = [
+        *dense.simt(bench, shapes),
+        *dense.float16(bench, shapes),
+        *sparse.float32(bench, 64, 8),
+    ]
+    rows += [*sparse.modes(bench, 64, 16), *sparse.masks(bench, {"layer": [[1, 0]]}, rows=4)]
     suite = json.loads(json.dumps(report.summarize(rows)))
     assert [row["speedup"] for row in rows] == [row["peer_us"] / row["opkit_us"] for row in rows]
     assert suite["geometric_mean"]["speedup"] > 0

@@ -10,10 +10,11 @@ from typing import Any
 
 import torch
 
-from .. import planning
+from .. import planning, tuning
 from ..backends.base import Backend
 from ..backends.errors import OpkitError
 from ..base import Operator
+from ..config import Config
 from ..timing import Stopwatch
 
 Row = dict[str, Any]
@@ -33,28 +34,38 @@ class Harness:
         torch.set_float32_matmul_precision("highest")  # TF32 off
         torch.manual_seed(0)
 
-    def randn(self, *shape: int) -> torch.Tensor:
-        return torch.randn(shape, device=self.device)
+    def randn(self, *shape: int, dtype: str = "float32") -> torch.Tensor:
+        return torch.randn(shape, device=self.device, dtype=getattr(torch, dtype))
 
-    def time(self, calls: Mapping[str, Call]) -> dict[str, float]:
+    def time(self, calls: Mapping[str, Call], most: int = 30) -> dict[str, float]:
         """Median microseconds of each call."""
         once = sum(times[0] for times in self._stopwatch.time([*calls.values()], 1))
-        rounds = min(30, max(5, int(_SECONDS_PER_CASE / once)))
+        rounds = min(most, max(5, int(_SECONDS_PER_CASE / once)))
         times = self._stopwatch.time([*calls.values()], rounds)
         return {name: 1e6 * statistics.median(t) for name, t in zip(calls, times, strict=True)}
 
     @functools.cached_property
     def limits(self) -> dict[str, float]:
-        """The measured rate of a copy, and the float32 rate of the FMA units at full clock."""
+        """Measured rates of a copy and of cuBLAS in bfloat16, and that of FMAs at full clock."""
         source = self.randn(1 << 27)
         to = torch.empty_like(source)
-        microseconds = self.time({"copy": lambda: to.copy_(source)})["copy"]
+        a = self.randn(8192, 8192, dtype="bfloat16")
+        us = self.time({"copy": lambda: to.copy_(source), "matmul": lambda: a @ a.T}, most=5)
+        matrix = 2 * len(a) ** 3 / us["matmul"]
         lanes = 64 if self.backend.target.arch == "sm_80" else 128
         kilohertz = torch.cuda.get_device_properties(self.device).clock_rate
         return {
-            "bytes_per_us": 2 * source.nbytes / microseconds,
-            "float32_flops_per_us": 2 * lanes * self.backend.target.processors * kilohertz / 1e3,
+            "bytes_per_us": 2 * source.nbytes / us["copy"],
+            "matrix_flops_per_us": matrix,
+            "thirds_flops_per_us": matrix / 6,
+            "fma_flops_per_us": 2 * lanes * self.backend.target.processors * kilohertz / 1e3,
         }
+
+    def config(self, op: Operator) -> Config:
+        """The tuned config; a stored result serves."""
+        if self.tuning == "none":
+            return planning.valid(op, self.backend.target, None)
+        return tuning.choose(op, self.backend, self.tuning, may_time=True)
 
     def contest(
         self,
@@ -63,27 +74,32 @@ class Harness:
         inputs: tuple[torch.Tensor, ...],
         expected: torch.Tensor,
         peers: Mapping[str, Call],
+        limit: str = "fma",
+        beside: Mapping[str, Call] | None = None,
     ) -> Row:
-        """Times `op`, tuned and untuned, and `peers`. Each peer returns its result."""
+        """Times `op`, tuned and untuned, in turn with `peers`, which return the same result, and
+        with any calls `beside` them. `limit` names the rate that bounds `op`'s arithmetic.
+        """
         out = torch.empty_like(expected)
         op = op.specialize(*inputs, out)
         guess = planning.valid(op, self.backend.target, None)
-        config = guess if self.tuning == "none" else op.tune(self.backend, self.tuning).winner
+        config = self.config(op)
         calls: dict[str, Call] = {
             "opkit": op.bind(*inputs, out=out, config=config),
             "untuned": op.bind(*inputs, out=out, config=guess),
             **peers,
         }
+        # Loose enough for any order of summation, and in float32 too tight for TF32.
+        tolerance, expected = max(3e-5, torch.finfo(out.dtype).eps), expected.float()
         for name, call in calls.items():
             out.fill_(torch.nan)
-            # Loose enough for any order of summation, and too tight for TF32.
-            if not (error := (call() - expected).norm()) <= 3e-5 * expected.norm():
+            if not (error := (call() - expected).norm()) <= tolerance * expected.norm():
                 raise OpkitError(f"{case}: {name} is wrong by {error / expected.norm():.1e}")
-        us = self.time(calls)
+        us = self.time({**calls, **(beside or {})})
         ours, untuned = us.pop("opkit"), us.pop("untuned")
         best = min(us, key=us.__getitem__)
         floor = max(
-            op.num_flops() / self.limits["float32_flops_per_us"],
+            op.num_flops() / self.limits[f"{limit}_flops_per_us"],
             op.num_bytes() / self.limits["bytes_per_us"],
         )
         return {

@@ -16,8 +16,15 @@ from ..backends.registry import get_backend
 FORMAT_VERSION = 1
 # Each suite's module and function. They import torch, so only when they run.
 SUITES = {
-    "dense": "matmul.dense",
-    "sparse": "matmul.sparse",
+    "simt": "dense.simt",
+    "dense-bfloat16": "dense.bfloat16",
+    "dense-float16": "dense.float16",
+    "dense-float32": "dense.float32",
+    "sparse-bfloat16": "sparse.bfloat16",
+    "sparse-float32": "sparse.float32",
+    "sparse-densities": "sparse.densities",
+    "sparse-modes": "sparse.modes",
+    "sparse-few-rows": "sparse.few_rows",
     "launch": "overhead.launch",
     "first-call": "overhead.first_call",
 }
@@ -25,7 +32,8 @@ _AVERAGED = ("speedup", "untuned_over_tuned")
 
 
 def summarize(rows: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    means = {k: statistics.geometric_mean(r[k] for r in rows) for k in _AVERAGED if k in rows[0]}
+    ratios = [key for key in rows[0] if key.startswith(_AVERAGED)]
+    means = {key: statistics.geometric_mean(row[key] for row in rows) for key in ratios}
     return {"rows": rows, "geometric_mean": means}
 
 
