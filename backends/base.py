@@ -17,6 +17,7 @@ from .array import DeviceArray, as_host_array
 from .compiler import Compiled, Compiler
 from .errors import ArgumentError
 from .launch import Launch, TensorMap
+from .locks import ForkSafe
 from .memo import Memo
 from .memory import Allocation, MemoryStats, Pool
 from .plan import Modules
@@ -39,7 +40,7 @@ class Kernel(ABC):
         """
 
 
-class Backend(ABC):
+class Backend(ForkSafe):
     """One device. Get it from `opkit.get_backend`.
 
     A new backend implements the abstract methods. They take raw handles and addresses as ints,
@@ -64,9 +65,12 @@ class Backend(ABC):
         self.modules = Modules(self)
         self.plans: Memo[Any] = Memo(1024)
         self._tables: weakref.WeakValueDictionary[bytes, Allocation] = weakref.WeakValueDictionary()
-        self.timing_lock = threading.RLock()  # two timings at once would spoil each other
         self._spare_streams: deque[int] = deque()
         self._pinned: set[object] = set()
+        super().__init__()
+
+    def _make_locks(self) -> None:
+        self.timing_lock = threading.RLock()  # two timings at once would spoil each other
 
     def __repr__(self) -> str:
         return f"{self.name}:{self.device}"
@@ -113,7 +117,7 @@ class Backend(ABC):
         key = hashlib.sha256(data).digest()
         if (table := self._tables.get(key)) is None:
             stream = self.transfer_stream
-            table = self.pool.allocate(len(data), stream.handle)
+            table = self.pool.take(len(data), stream.handle)
             if data:
                 address = np.frombuffer(data, np.uint8).ctypes.data
                 self.copy(table.pointer, address, len(data), stream.handle)

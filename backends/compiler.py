@@ -13,9 +13,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from . import store
-from .errors import CompileError
+from .errors import NotCompiledError
 from .memo import Memo
 from .target import Target
+
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+"""The host's cores that this process may use."""
 
 _KERNELS = Path(__file__).resolve().parent.parent / "kernels"
 _INCLUDE = re.compile(r'^([ \t]*#[ \t]*include[ \t]*)["<]([^">\n]+)[">]', re.MULTILINE)
@@ -97,7 +100,7 @@ class Compiler(ABC):
                 _log.debug("found %s in the disk cache", what)
                 return Compiled(entry[1], {k: KernelResources(**r) for k, r in entry[0].items()})
             if os.environ.get("OPKIT_COMPILE") == "never":
-                raise CompileError(f"{what} is not in {store.root()}, and OPKIT_COMPILE=never")
+                raise NotCompiledError(f"{what} is not in {store.root()}, and OPKIT_COMPILE=never")
             start = time.perf_counter()
             built = self.build(source, headers, kernels)
             _log.info("compiled %s in %.2f s", what, time.perf_counter() - start)

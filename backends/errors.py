@@ -24,6 +24,10 @@ class CompileError(OpkitError):
         return f"{self.args[0]}\n{self.log}".rstrip()
 
 
+class NotCompiledError(CompileError):
+    """A binary is not in the cache, and compiling is turned off."""
+
+
 class UnavailableError(OpkitError):
     """Something cannot run here. `reason` says why, and `remedy` what to do."""
 

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from .compiler import KernelResources
 from .errors import ArgumentError, ArgumentTypeError
-from .spec import as_integer, as_shape
+from .spec import as_integer, as_shape, ceil_div
 from .target import Target
 
 Dim3: TypeAlias = tuple[int, int, int]
+
+_MAX_BLOCK_Z = 64
+_NOT_YET_COMPILED = KernelResources()
 
 
 @dataclass(frozen=True)
@@ -22,6 +26,9 @@ class Pointer:
 
     name: str
     offset: int = 0
+
+    def __post_init__(self) -> None:
+        vars(self).update(offset=as_integer("a pointer's offset", self.offset, None))
 
 
 @dataclass(frozen=True, init=False)
@@ -115,7 +122,9 @@ class Launch:
         shared_bytes: int = 0,
         cluster: int | Sequence[int] = 1,
     ) -> None:
-        if not re.fullmatch(r"[A-Za-z_]\w*", kernel, re.ASCII):
+        if not isinstance(arguments, Iterable):
+            raise ArgumentTypeError(f"a launch's arguments must be a sequence, got {arguments!r}")
+        if not (isinstance(kernel, str) and re.fullmatch(r"[A-Za-z_]\w*", kernel, re.ASCII)):
             raise ArgumentError(f"a kernel's name must be a C identifier, got {kernel!r}")
         vars(self).update(
             kernel=kernel,
@@ -126,15 +135,21 @@ class Launch:
             cluster=_dim3("cluster", cluster),
         )
 
-    def check(self, target: Target) -> None:
-        """Raise if the launch passes a limit of `target`."""
+    def check(self, target: Target, used: KernelResources = _NOT_YET_COMPILED) -> None:
+        """Raise if the launch, with what its kernel uses, passes a limit of `target`."""
         x, y, z = self.block
+        shared = self.shared_bytes + used.shared_bytes
+        registers = used.registers * ceil_div(x * y * z, target.wave_size) * target.wave_size
         if not 0 < x * y * z <= target.threads_per_block:
             fault = f"{x * y * z} threads a block, not 1 to {target.threads_per_block}"
+        elif z > _MAX_BLOCK_Z:
+            fault = f"the block {self.block}, whose z is more than {_MAX_BLOCK_Z}"
         elif any(size > most for size, most in zip(self.grid, target.max_grid, strict=True)):
             fault = f"the grid {self.grid}, which is more than {target.max_grid}"
-        elif self.shared_bytes > (most := target.shared_bytes_per_block):
-            fault = f"{self.shared_bytes} bytes of shared memory, which is more than {most}"
+        elif shared > (most := target.shared_bytes_per_block):
+            fault = f"{shared} bytes of static and dynamic shared memory, which is more than {most}"
+        elif registers > (most := target.registers_per_processor):
+            fault = f"{registers} registers a block, which is more than {most}"
         elif self.cluster != (1, 1, 1) and "clusters" not in target.features:
             fault = f"clusters of {self.cluster}, which the target does not have"
         elif any(not c or g % c for g, c in zip(self.grid, self.cluster, strict=True)):
@@ -142,3 +157,20 @@ class Launch:
         else:
             return
         raise ArgumentError(f"kernel {self.kernel} cannot launch on {target}: it asks for {fault}")
+
+
+def with_type_checks(source: str, launches: Iterable[Launch]) -> str:
+    """`source`, made to fail to compile if an integer is passed for a float or the like."""
+    checks = set()
+    for launch in launches:
+        for position, argument in enumerate(launch.arguments):
+            if isinstance(argument, np.generic) and not isinstance(argument, np.flexible):
+                kind = {"b": "i", "i": "i", "u": "u"}.get(argument.dtype.kind, "f")
+                checks.add(
+                    f"static_assert(opkit_parameters::kTakes<decltype(::{launch.kernel}), "
+                    f"{position}, '{kind}', {argument.itemsize}>, \"parameter {position} of kernel "
+                    f'{launch.kernel} is of another type than its argument, a {argument.dtype}");'
+                )
+    if not checks:
+        return source
+    return "\n".join([source, '#include "opkit/parameters.h"', *sorted(checks), ""])

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from .locks import ForkSafe
 from .stream import Event
 
 if TYPE_CHECKING:
@@ -81,28 +82,32 @@ class Allocation:
                 order_after(backend, stream, {block.writer, *block.readers})
 
 
-class Pool:
+class Pool(ForkSafe):
     """Counts what a backend's stream-ordered allocator hands out, and returns what was dropped."""
 
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
         self.dropped: deque[_Block] = deque()
-        self._lock = threading.Lock()
         self._in_use = self._peak = 0
+        super().__init__()
+
+    def _make_locks(self) -> None:
+        self._lock = threading.Lock()
 
     def allocate(self, nbytes: int, stream: int) -> Allocation:
         backend = self.backend
         if stream and backend.is_capturing(stream):
             # The graph may be replayed at any time, so the memory must be its own for good.
             side = backend.transfer_stream
-            allocation = self._take(nbytes, side.handle)
+            allocation = self.take(nbytes, side.handle)
             side.synchronize()
             backend.pin(allocation)
             return allocation
         self.collect()
-        return self._take(nbytes, stream)
+        return self.take(nbytes, stream)
 
-    def _take(self, nbytes: int, stream: int) -> Allocation:
+    def take(self, nbytes: int, stream: int) -> Allocation:
+        """Allocate without collecting, which may wait for the device and so spoil a capture."""
         pointer = self.backend.allocate(nbytes, stream) if nbytes else 0
         self._count(nbytes)
         return Allocation(self, _Block(pointer, nbytes, stream, set()))
@@ -132,8 +137,12 @@ class Pool:
         self.collect()
         return MemoryStats(self._in_use, self._peak, max(self._in_use, self.backend.pool_bytes()))
 
-    def trim(self) -> None:
+    def release(self) -> None:
+        """Wait for the device, and give what was dropped back to the system."""
         self.collect()
         self.backend.synchronize()
         self.backend.pool_trim()
+
+    def trim(self) -> None:
+        self.release()
         self._peak = self._in_use

@@ -10,9 +10,9 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from .compiler import Compiled
+from .compiler import Compiled, Compiler
 from .errors import ArgumentError
-from .launch import TENSOR_MAP_BYTES, Launch, Packed, TensorMap, pack
+from .launch import TENSOR_MAP_BYTES, Launch, Packed, TensorMap, pack, with_type_checks
 from .memo import Memo
 from .memory import Allocation
 
@@ -117,6 +117,16 @@ def _check_arguments(launch: Launch, given: Sequence[Packed], sizes: Sequence[in
             )
 
 
+def compile_launches(compiler: Compiler, source: str, launches: Sequence[Launch]) -> Compiled:
+    """The binary for `launches`, or an error if one of them could not run from it."""
+    kernels = [launch.kernel for launch in launches]
+    compiled = compiler.compile(with_type_checks(source, launches), kernels)
+    for launch in launches:
+        if all(launch.grid):
+            launch.check(compiler.target, compiled.kernels[launch.kernel])
+    return compiled
+
+
 class Plan:
     """Compiles and checks `launches`. A run gives the addresses of `names`; `tables` stay."""
 
@@ -137,9 +147,8 @@ class Plan:
         if not any(all(launch.grid) for launch in launches):
             return
         for launch in launches:
-            launch.check(backend.target)
-        compiled = backend.compiler.compile(source, [launch.kernel for launch in launches])
-        self._module = backend.modules.load(compiled)
+            launch.check(backend.target)  # spares compiling what cannot run
+        self._module = backend.modules.load(compile_launches(backend.compiler, source, launches))
         for launch in launches:
             if all(launch.grid):
                 self._add(launch, self._module.kernel(launch.kernel), names)

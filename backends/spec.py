@@ -21,6 +21,7 @@ DType = np.dtype[Any]
 ALIGNMENT = 16
 """The widest memory access that a kernel makes, in bytes."""
 
+_MAX_AXES, _MAX_BYTES = 64, 2**63 - 1  # NumPy's
 _INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 _DTYPES: dict[str, DType] = {
     name: np.dtype(name) for name in ("bool", *_INTEGERS, "float16", "float32", "float64")
@@ -35,23 +36,31 @@ def as_dtype(dtype: Any) -> DType:
             return _DTYPES[str(dtype).removeprefix("torch.")]
         if dtype is not None:
             return _KNOWN[np.dtype(dtype)]
-    except (KeyError, TypeError):
+    except (KeyError, TypeError, ValueError, SyntaxError):  # NumPy parses a name such as "f4,,"
         pass
     raise ArgumentTypeError(f"unsupported dtype {dtype!r}: expected one of {', '.join(_DTYPES)}")
 
 
 def as_integer(name: str, value: Any, least: int | None = 0) -> int:
     """`value` as a plain int, or an error that calls it `name`."""
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
+    try:
+        number = operator.index(value)
+    except TypeError:
+        number = None
+    if number is None or isinstance(value, bool):
         raise ArgumentTypeError(f"{name} must be an integer, got {value!r}")
-    if least is not None and value < least:
-        raise ArgumentError(f"{name} must be at least {least}, got {value}")
-    return operator.index(value)
+    if least is not None and number < least:
+        raise ArgumentError(f"{name} must be at least {least}, got {number}")
+    return number
+
+
+def _as_integers(name: str, values: Any, least: int | None) -> tuple[int, ...]:
+    """From one integer or several."""
+    return tuple(as_integer(name, x, least) for x in (values if np.iterable(values) else [values]))
 
 
 def as_shape(shape: int | Iterable[int]) -> tuple[int, ...]:
-    sizes = shape if isinstance(shape, Iterable) else (shape,)
-    return tuple(as_integer("each size of a shape", size) for size in sizes)
+    return _as_integers("each size of a shape", shape, 0)
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -83,19 +92,23 @@ class TensorSpec:
         self,
         shape: int | Iterable[int],
         dtype: Any,
-        strides: Iterable[int] | None = None,
+        strides: int | Iterable[int] | None = None,
         alignment: int = ALIGNMENT,
     ) -> None:
-        shape = as_shape(shape)
+        shape, dtype = as_shape(shape), as_dtype(dtype)
+        if len(shape) > _MAX_AXES or math.prod(filter(None, shape)) * dtype.itemsize > _MAX_BYTES:
+            raise ArgumentError(
+                f"shape: expected at most {_MAX_AXES} axes and {_MAX_BYTES} bytes, got {shape}"
+            )
         packed = _packed_strides(shape)
-        given = packed if strides is None else [as_integer("a stride", s, None) for s in strides]
+        given = packed if strides is None else _as_integers("a stride", strides, None)
         if len(given) != len(shape):
-            raise ArgumentError(f"shape {shape} needs {len(shape)} strides, got {tuple(given)}")
+            raise ArgumentError(f"shape {shape} needs {len(shape)} strides, got {given}")
         alignment = alignment_of(as_integer("alignment", alignment, 1))
         if 0 in shape:
             given, alignment = packed, ALIGNMENT
         strides = tuple(p if n == 1 else s for n, s, p in zip(shape, given, packed, strict=True))
-        vars(self).update(shape=shape, dtype=as_dtype(dtype), strides=strides, alignment=alignment)
+        vars(self).update(shape=shape, dtype=dtype, strides=strides, alignment=alignment)
 
     @property
     def size(self) -> int:

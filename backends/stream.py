@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from typing import TYPE_CHECKING
 
-from .errors import ArgumentError
+from .errors import ArgumentError, ArgumentTypeError
 
 if TYPE_CHECKING:
     from .base import Backend
@@ -25,6 +25,10 @@ class Event:
 
     def seconds_since(self, start: Event) -> float:
         """The device's time between `start` and this event. It waits for both."""
+        if not isinstance(start, Event):
+            raise ArgumentTypeError(f"start: expected an opkit.Event, got {start!r}")
+        if start.backend is not self.backend:
+            raise ArgumentError(f"start: expected an event on {self.backend}, got {start.backend}")
         start.synchronize()
         self.synchronize()
         return self.backend.event_seconds(start.handle, self.handle)
@@ -49,6 +53,8 @@ class Stream:
 
     def wait(self, other: Stream | Event) -> None:
         """Hold later work until `other`'s present work is done. The host does not wait."""
+        if not isinstance(other, Stream | Event):
+            raise ArgumentTypeError(f"a stream waits for an opkit.Stream or Event, got {other!r}")
         if other.backend is not self.backend:
             raise ArgumentError(f"a stream on {self.backend} cannot wait for {other.backend}")
         event = other.record() if isinstance(other, Stream) else other

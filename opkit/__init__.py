@@ -4,6 +4,8 @@ from .backends.array import DeviceArray
 from .backends.base import Backend, Kernel
 from .backends.compiler import Compiled, Compiler, KernelResources
 from .backends.errors import (
+    ArgumentError,
+    ArgumentTypeError,
     CompileError,
     DeviceError,
     OpkitError,
@@ -29,6 +31,8 @@ from .tuning_store import TuningReport
 __version__ = "0.1.0"
 
 __all__ = [
+    "ArgumentError",
+    "ArgumentTypeError",
     "Backend",
     "BlockLayout",
     "BlockSparseDot",

@@ -9,14 +9,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from types import MappingProxyType
-from typing import Any, ClassVar, Self, final
+from typing import Any, Self, final
 
 import numpy as np
 
 from . import checks, dispatch, planning, tuning, verification
 from .backends.base import Backend
 from .backends.compiler import Compiled
-from .backends.errors import ArgumentError
+from .backends.errors import ArgumentError, ArgumentTypeError
 from .backends.launch import Launch
 from .backends.registry import as_backend, compiler_for
 from .backends.spec import HostArray, TensorSpec
@@ -24,10 +24,11 @@ from .backends.target import Target
 from .config import Config
 from .operand import Operand, Verdict
 from .tuning_store import TuningReport
+from .value import Value
 
 
 @dataclass(frozen=True)
-class Operator(ABC):
+class Operator(Value, ABC):
     """One problem, and the kernels that solve it. A subclass is a frozen dataclass.
 
     It gives `inputs`, `outputs`, `source`, `launches` and `reference`. Hooks read nothing but
@@ -35,8 +36,6 @@ class Operator(ABC):
     """
 
     _layouts: tuple[TensorSpec, ...] | None = field(default=None, init=False, repr=False)
-
-    _last_call: ClassVar[Any] = None, None  # a cache of dispatch.py's, and no part of the value
 
     # Hooks that every operator has.
 
@@ -84,7 +83,7 @@ class Operator(ABC):
 
     def tuning_key(self) -> Any:
         """JSON-like values on which the best config depends. Equal keys share a tuning result."""
-        return [repr(getattr(self, f.name)) for f in dataclasses.fields(self) if f.compare]
+        return [*map(repr, self._compared().values())]
 
     def samples(self, rng: np.random.Generator) -> Sequence[Sequence[HostArray]]:
         """Sets of inputs on which the tuner verifies candidates. It times them on the first."""
@@ -112,12 +111,6 @@ class Operator(ABC):
         operands = checks.operands(self)
         specs = self._layouts or [operand.spec for operand in operands]
         return MappingProxyType({o.name: s for o, s in zip(operands, specs, strict=True)})
-
-    def __getstate__(self) -> dict[str, Any]:
-        # What is cached may not hold for a copy, which `specialize` goes on to change.
-        return {
-            name: value for name, value in vars(self).items() if not checks.is_cache(self, name)
-        }
 
     def clone(self, **changes: Any) -> Self:
         """An equal operator, or one with some constructor fields replaced."""
@@ -189,14 +182,20 @@ class Operator(ABC):
         return tuning.tune(self, as_backend(backend), mode)
 
     @final
-    def prepare(self, backend: Backend | str | None = None) -> None:
-        """Compile, load and upload now, so that the first call does not stall."""
-        backend = as_backend(backend)
-        config = tuning.choose(self, backend, tuning.as_mode(None), may_time=True)
-        planning.plan(self, backend, config)
+    def prepare(self, backend: Backend | str | None = None, tuning: str | None = None) -> Config:
+        """Compile, load and upload now, so that the first call does not stall.
+
+        Returns the config that a call would use, of which `workspace_bytes` gives the workspace.
+        """
+        return dispatch.prepare(self, as_backend(backend), tuning)
 
     @final
     def compile(self, target: Target | str, config: Mapping[str, Any] | None = None) -> Compiled:
         """The binary for `target`, with its kernels' resource use. It needs no device."""
+        if not isinstance(target, Target | str):
+            raise ArgumentTypeError(
+                f'target: expected a name such as "cuda:sm_90a" or a Target such as '
+                f"backend.target, got {target!r}, a {type(target).__name__}"
+            )
         target = target if isinstance(target, Target) else Target.parse(target)
         return planning.compile(self, compiler_for(target), planning.valid(self, target, config))

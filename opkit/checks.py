@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from . import interop
@@ -19,10 +18,6 @@ if TYPE_CHECKING:
 
 def label(op: Operator, operand: Operand) -> str:
     return f"{type(op).__name__}, operand {operand.name}"
-
-
-def is_cache(op: Operator, name: str) -> bool:
-    return name == "_last_call" or isinstance(getattr(type(op), name, None), cached_property)
 
 
 def operands(op: Operator) -> list[Operand]:
@@ -52,6 +47,8 @@ def specs(op: Operator, arrays: Sequence[Any]) -> list[TensorSpec]:
     for operand, array in zip(declared, arrays, strict=False):
         if not (interop.kind_of(array) or interop.is_host(array) or isinstance(array, TensorSpec)):
             raise _not_an_array(op, operand, array)
+        if (kind := interop.kind_of(array)) and (fault := kind.layout_fault(array)):
+            raise ArgumentError(f"{label(op, operand)}: {fault}")
         operand.check(type(op).__name__, tuple(array.shape), array.dtype)
     return [*map(interop.spec_of, arrays), *(operand.spec for operand in declared[len(arrays) :])]
 
@@ -95,6 +92,7 @@ def writable(what: str, array: Any) -> None:
             raise ArgumentError(f"{what}: expected a writable array, got a read-only one")
         spec = TensorSpec(array.shape, array.dtype, [s // array.itemsize for s in array.strides])
     else:
+        interop.require_memory(what, array)
         spec = interop.spec_of(array)
     if spec.may_overlap_itself:
         raise ArgumentError(

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from .backends.errors import ArgumentTypeError
+from .backends.errors import ArgumentError, ArgumentTypeError
 
 
 def _freeze(name: str, value: Any) -> Any:
@@ -31,6 +31,10 @@ class Config(Mapping[str, Any]):
     _values: dict[str, Any]
 
     def __init__(self, /, **parameters: Any) -> None:
+        if taken := _RESERVED.intersection(parameters):
+            raise ArgumentError(
+                f"a config parameter cannot be called {min(taken)!r}, as an attribute of Config is"
+            )
         values = {name: _freeze(name, value) for name, value in parameters.items()}
         object.__setattr__(self, "_values", values)
         object.__setattr__(self, "_hash", hash(frozenset(values.items())))
@@ -65,6 +69,9 @@ class Config(Mapping[str, Any]):
         return f"Config({', '.join(f'{k}={v!r}' for k, v in self._values.items())})"
 
 
+_RESERVED = frozenset(dir(Config))
+
+
 def _from_values(values: dict[str, Any]) -> Config:
     return Config(**values)
 
@@ -75,5 +82,8 @@ def as_config(config: Any) -> Config:
     return config if isinstance(config, Config) else Config(**config)
 
 
+_encode = json.JSONEncoder(default=lambda config: config._values, sort_keys=True).encode
+
+
 def to_json(config: Config) -> str:
-    return json.dumps(config, default=dict, sort_keys=True)
+    return _encode(config._values)

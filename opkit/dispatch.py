@@ -17,7 +17,7 @@ from .backends.registry import as_backend
 from .backends.stream import Stream
 from .config import Config, as_config
 from .interop import readers, stream_handle
-from .route import Route
+from .route import Route, uses
 
 if TYPE_CHECKING:
     from .base import Operator
@@ -62,8 +62,8 @@ def _find(
         _variable(b"OPKIT_CACHE_DIR"),
     )
     # An operator mostly meets the layouts that it met last. Seeing that is cheaper than hashing.
-    last_options, last_route = op._last_call
-    if options == last_options and (route := last_route()) and (pointers := route.match(arrays)):
+    last_options, last_route, match = op._last_call
+    if options == last_options and (pointers := match(arrays)) and (route := last_route()):
         return route, pointers
     return _look_up(op, arrays, stream, options)
 
@@ -77,7 +77,7 @@ def _look_up(
         pointers = _read(arrays, key)
         if route := _known(tuple(key)):
             if route.match:
-                vars(op)["_last_call"] = options, weakref.ref(route)
+                vars(op)["_last_call"] = options, weakref.ref(route), route.match
             return route, pointers
     except (KeyError, TypeError, RuntimeError):
         pass  # a new type of array, or something wrong that the checks will name
@@ -119,25 +119,18 @@ def call(
     mode: Any,
     config: Any,
 ) -> Any:
-    arrays = inputs + ((out,) if type(out) in readers else _outputs(out))
+    outs = (out,) if type(out) in readers else _outputs(out)
+    arrays = inputs + outs
     route, pointers = _find(op, len(inputs), arrays, stream, backend, mode, config)
     if route is None:
-        return _call_on_host(op, inputs, _outputs(out), stream, backend, mode, config)
+        return _call_on_host(op, inputs, outs, stream, backend, mode, config)
     if stream is None:
-        return _run(route, arrays, pointers, route.current_stream())
-    handle = stream_handle(stream, route.backend)
-    with route.kind.moved_to(route.backend, handle, arrays):
-        return _run(route, arrays, pointers, handle)
-
-
-def _run(route: Route, arrays: tuple[Any, ...], pointers: list[int], stream: int) -> Any:
-    inputs = route.inputs
-    if len(arrays) == inputs:
-        for make in route.make_outputs:
-            arrays += (output := make(stream),)
-            pointers.append(interop.address_of(output))
-    route.run(arrays, pointers, stream, None)
-    return arrays[-1] if len(arrays) == inputs + 1 else arrays[inputs:]
+        outs = route.run(arrays, outs, pointers, route.current_stream(), None)
+    else:
+        handle = stream_handle(stream, route.backend)
+        with route.kind.moved_to(route.backend, handle, arrays):
+            outs = route.run(arrays, outs, pointers, handle, None)
+    return outs[0] if len(outs) == 1 else outs
 
 
 def _call_on_host(
@@ -175,11 +168,19 @@ def enqueue(
 ) -> None:
     route, pointers = _find(op, None, arrays, stream, None, mode, config)
     assert route
+    kind = route.kind
     if workspace is not None:
-        route.check_workspace(workspace, pointers)
+        theirs = route.check_workspace(workspace, pointers)
+        kind = theirs if kind is interop.OWN else kind
     handle = route.current_stream() if stream is None else stream_handle(stream, route.backend)
-    with route.kind.moved_to(route.backend, handle, (*arrays, workspace)):
-        route.run(arrays, pointers, handle, workspace)
+    with kind.moved_to(route.backend, handle, (*arrays, workspace)):
+        route.run(arrays, arrays[route.inputs :], pointers, handle, workspace)
+
+
+def prepare(op: Operator, backend: Backend, mode: Any) -> Config:
+    config = tuning.choose(op, backend, tuning.as_mode(mode), may_time=True)
+    planning.plan(op, backend, config)
+    return config
 
 
 class BoundCall:
@@ -187,6 +188,7 @@ class BoundCall:
 
     The first launch on a stream other than torch's current one waits for that one. Later launches
     there do not: ordering them against torch's work is the caller's part, as for any raw kernel.
+    Nor does it notice a tensor that moves, as by `resize_`, or tell autograd of its writes.
     """
 
     def __init__(
@@ -198,9 +200,11 @@ class BoundCall:
         arrays = inputs + _outputs(out)
         route, self._pointers = _find(op, None, arrays, stream, None, mode, config)
         assert route
+        if stream is not None:
+            stream_handle(stream, route.backend)
         # A copy, so that the cache can still drop its own when a tuning result outdates it.
         self._route, self._stream, self._out = copy.copy(route), stream, out
-        self._arrays = [kind.hold(a) for a in arrays if (kind := interop.kind_of(a))]
+        self._arrays = tuple(kind.hold(a) for a in arrays if (kind := interop.kind_of(a)))
         self._needs_copies = route.needs_copies(self._pointers)
         self._replays: dict[int, Callable[[], None]] = {}
 
@@ -219,10 +223,10 @@ class BoundCall:
     def _launch_first(self, stream: int) -> None:
         route = self._route
         if self._needs_copies:
-            route.run(self._arrays, list(self._pointers), stream, None)
+            route.run_with_scratch(list(self._arrays), list(self._pointers), stream, None)
             return
         workspace = route.backend.pool.allocate(route.workspace_bytes, stream)
         pointers = [*self._pointers, workspace.pointer]
-        uses = route.uses(self._arrays) + [(workspace, True)] * bool(workspace.nbytes)
-        route.plan.run(pointers, stream, uses)
-        self._replays[stream] = route.plan.replayer(pointers, stream, uses)
+        used = uses(self._arrays, route.inputs) + [(workspace, True)] * bool(workspace.nbytes)
+        route.plan.run(pointers, stream, used)
+        self._replays[stream] = route.plan.replayer(pointers, stream, used)

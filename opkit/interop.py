@@ -7,7 +7,6 @@ import functools
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from operator import or_
 from typing import Any
 
 import numpy as np
@@ -17,12 +16,15 @@ from .backends.base import Backend
 from .backends.errors import ArgumentError, ArgumentTypeError
 from .backends.memory import order_after
 from .backends.registry import get_backend
-from .backends.spec import ALIGNMENT, HostArray, TensorSpec, alignment_of, as_dtype
+from .backends.spec import HostArray, TensorSpec, alignment_of, as_dtype
 from .backends.stream import Stream
 
 Reader = Callable[[Any], tuple[int, Hashable]]
 Matcher = Callable[[Sequence[Any]], list[int] | None]
 """Gives the addresses of arrays, or None unless they are laid out as the ones it was made for."""
+
+# A tensor whose storage was freed gives its offset for an address. Below this, one is suspect.
+_LOW_ADDRESS = 1 << 34
 
 
 class Kind(ABC):
@@ -47,9 +49,21 @@ class Kind(ABC):
     @abstractmethod
     def write(self, array: Any, host: HostArray) -> None: ...
 
-    def fault(self, array: Any) -> str | None:
-        """Why a kernel must not be run on this array, if so."""
+    def layout_fault(self, array: Any) -> str | None:
+        """Why this array has no spec, if so."""
         return None
+
+    def memory_fault(self, array: Any) -> str | None:
+        """Why its elements cannot be read or written, if so. It includes `layout_fault`."""
+        return None
+
+    def fault(self, array: Any) -> str | None:
+        """Why a kernel must not be run on it, if so. It includes `memory_fault`."""
+        return None
+
+    def marker(self, outputs: Sequence[Any]) -> Callable[[Sequence[Any]], object]:
+        """A function that tells the library of a write to outputs like these."""
+        return len  # there is nobody to tell, and nothing is cheaper
 
     def matcher(self, arrays: Sequence[Any]) -> Matcher | None:
         """A quicker way than `read` to recognise arrays like these, if there is one."""
@@ -98,6 +112,7 @@ class _Torch(Kind):
         def read(t: Any) -> tuple[int, Hashable]:
             pointer = t.data_ptr()
             unfit = (t.requires_grad and grad_enabled()) or t.is_neg()
+            unfit = unfit or (pointer < _LOW_ADDRESS and self.memory_fault(t) is not None)
             return pointer, (t.shape, t.stride(), t.dtype, t.device, pointer & 15, unfit)
 
         self.read = readers[torch.Tensor] = read
@@ -108,9 +123,30 @@ class _Torch(Kind):
     def backend(self, array: Any) -> Backend:
         return get_backend(array.device.type, device=array.device.index or 0)
 
-    def fault(self, array: Any) -> str | None:
+    def layout_fault(self, array: Any) -> str | None:
         if array.layout != self._torch.strided or array.is_nested:
             return f"expected a strided tensor, got one with layout {array.layout}"
+        if not self._torch._C._has_storage(array):
+            return "expected a tensor with storage, got a wrapper such as those of torch.vmap"
+        return None
+
+    def memory_fault(self, array: Any) -> str | None:
+        if (fault := self.layout_fault(array)) or not array.numel():
+            return fault
+        storage = array.untyped_storage()
+        if storage.device.type == "meta":
+            return "expected a tensor with data, got a meta or fake one"
+        last = sum((n - 1) * stride for n, stride in zip(array.shape, array.stride(), strict=True))
+        start = array.storage_offset() * array.element_size()
+        needed = start + (last + 1) * array.element_size()
+        has = storage.nbytes() if array.data_ptr() > start else 0
+        if has < needed:
+            return f"expected {needed} bytes of storage, got {has}: it is freed, or only a wrapper"
+        return None
+
+    def fault(self, array: Any) -> str | None:
+        if fault := self.memory_fault(array):
+            return fault
         if array.device.type not in ("cpu", "cuda"):
             return f"expected a tensor on cpu or cuda, got one on {array.device}"
         if array.requires_grad and self._torch.is_grad_enabled():
@@ -138,7 +174,7 @@ class _Torch(Kind):
 
     def matcher(self, arrays: Sequence[Any]) -> Matcher | None:
         torch, count = self._torch, len(arrays)
-        address, grad_enabled = torch.Tensor.data_ptr, torch.is_grad_enabled
+        grad_enabled = torch.is_grad_enabled
         try:
             # torch.compile's guard: type, device, dtype, shape, strides and flags in one C call.
             guards = torch._C._dynamo.guards.TensorGuards
@@ -148,13 +184,24 @@ class _Torch(Kind):
         needs_no_grad = any(array.requires_grad for array in arrays)
 
         def addresses(given: Sequence[Any]) -> list[int] | None:
-            if len(given) == count and same(*given) and not (needs_no_grad and grad_enabled()):
-                pointers = [*map(address, given)]
-                if not functools.reduce(or_, pointers) % ALIGNMENT:
-                    return pointers
-            return None
+            if len(given) != count or not same(*given) or (needs_no_grad and grad_enabled()):
+                return None
+            pointers = []
+            for array in given:
+                pointer = array.data_ptr()
+                if pointer & 15 or pointer < _LOW_ADDRESS:
+                    return None
+                pointers.append(pointer)
+            return pointers
 
         return addresses if addresses(arrays) else None
+
+    def marker(self, outputs: Sequence[Any]) -> Callable[[Sequence[Any]], object]:
+        # By the version, autograd sees that a tensor which it saved has been overwritten.
+        bump: Callable[[Sequence[Any]], object] = self._torch._C._increment_version
+        if all(isinstance(output, self._torch.Tensor) for output in outputs):
+            return bump
+        return lambda given: bump([x for x in given if isinstance(x, self._torch.Tensor)])
 
     def hold(self, array: Any) -> Any:
         return array.detach()
@@ -230,7 +277,13 @@ def uploads_transposed(host: HostArray) -> bool:
     return host.flags.f_contiguous and not host.flags.c_contiguous
 
 
+def require_memory(name: str, array: Any) -> None:
+    if (kind := kind_of(array)) and (fault := kind.memory_fault(array)):
+        raise ArgumentError(f"{name}: {fault}")
+
+
 def to_host(name: str, array: Any) -> HostArray:
+    require_memory(name, array)
     kind = kind_of(array)
     return kind.to_host(array) if kind else as_host_array(name, array)
 

@@ -11,7 +11,7 @@ from .backends import store
 from .backends.base import Backend
 from .backends.compiler import Compiled, Compiler
 from .backends.errors import ArgumentError, UnavailableError
-from .backends.plan import Plan
+from .backends.plan import Plan, compile_launches
 from .backends.target import Target
 from .config import Config, as_config
 from .operand import reason_of
@@ -39,12 +39,12 @@ def search_space(op: Operator, target: Target) -> list[Config]:
 
 
 def valid(op: Operator, target: Target, config: Mapping[str, Any] | None) -> Config:
-    """The search space's own copy of `config`; for None, the heuristic one."""
+    """The operator's own copy of `config`; for None, the heuristic one."""
     if config is None:
         require_available(op, target)
         return as_config(op.heuristics(target))
     config, space = as_config(config), search_space(op, target)
-    if config not in space:
+    if config not in space and config not in (space := [*space, valid(op, target, None)]):
         nearest = max(space, key=lambda other: len(other.items() & config.items()))
         raise ArgumentError(
             f"config: expected one from {type(op).__name__}.search_space() for {target}, "
@@ -54,8 +54,8 @@ def valid(op: Operator, target: Target, config: Mapping[str, Any] | None) -> Con
 
 
 def compile(op: Operator, compiler: Compiler, config: Config) -> Compiled:
-    kernels = [launch.kernel for launch in op.launches(compiler.target, config)]
-    return compiler.compile(op.source(compiler.target, config), kernels)
+    target = compiler.target
+    return compile_launches(compiler, op.source(target, config), op.launches(target, config))
 
 
 def plan(op: Operator, backend: Backend, config: Config) -> Plan:

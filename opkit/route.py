@@ -33,8 +33,9 @@ def shares_memory(a: TensorSpec, at_a: int, b: TensorSpec, at_b: int) -> bool:
         return True
 
 
-def _uses(*arrays: tuple[Any, bool]) -> list[Use]:
-    return [(array.allocation, write) for array, write in arrays if isinstance(array, DeviceArray)]
+def uses(arrays: Sequence[Any], inputs: int) -> list[Use]:
+    """What of opkit's own memory is among `arrays`, of which those after `inputs` are written."""
+    return [(a.allocation, i >= inputs) for i, a in enumerate(arrays) if isinstance(a, DeviceArray)]
 
 
 class Route:
@@ -57,13 +58,12 @@ class Route:
         self.current_stream = kind.current_stream(backend)
         self.operands = checks.operands(op)
         self.inputs = inputs = len(op.inputs)
-        self.make_outputs = [kind.allocator(backend, operand.spec) for operand in op.outputs]
+        self._make_outputs = [kind.allocator(backend, operand.spec) for operand in op.outputs]
         self.workspace_bytes = op.workspace_bytes(backend.target, config)
         self.make_workspace = kind.allocator(backend, TensorSpec(self.workspace_bytes, "uint8"))
         self.match = kind.matcher(arrays)
-        owned = [isinstance(array, DeviceArray) for array in arrays]
-        owned += [kind is interop.OWN] * (len(specs) - len(arrays))
-        self._owned = [(i, i >= inputs) for i, own in enumerate(owned) if own]
+        self._mark_written = kind.marker(arrays[inputs:])
+        self._has_own = kind is interop.OWN or any(isinstance(a, DeviceArray) for a in arrays)
         self._staged = [i for i, spec in enumerate(op.specs.values()) if spec != specs[i]]
         for i in self._staged:
             _log.info("%s: copying it, as the kernel does not take %s", self._label(i), specs[i])
@@ -78,20 +78,35 @@ class Route:
     def _label(self, index: int) -> str:
         return checks.label(self.op, self.operands[index])
 
-    def uses(self, arrays: Sequence[Any]) -> list[Use]:
-        return [(arrays[i].allocation, write) for i, write in self._owned]
+    def run(
+        self,
+        arrays: tuple[Any, ...],
+        outs: tuple[Any, ...],
+        pointers: list[int],
+        stream: int,
+        workspace: Any,
+    ) -> tuple[Any, ...]:
+        """Queue the operator on `arrays`, which end in `outs`, and return those or new outputs.
 
-    def run(self, arrays: Sequence[Any], pointers: list[int], stream: int, workspace: Any) -> None:
-        """Queue the operator. It takes over `pointers`, the arrays' addresses."""
+        It takes over `pointers`, the arrays' addresses.
+        """
+        if outs:
+            self._mark_written(outs)
+        else:
+            for make in self._make_outputs:
+                outs += (output := make(stream),)
+                pointers.append(interop.address_of(output))
+            arrays += outs
         if self._direct:
             for i, j, low, high in self._ranges:
                 if low < pointers[j] - pointers[i] < high:
                     break
             else:
                 pointers.append(0)
-                self.plan.run(pointers, stream, self.uses(arrays) if self._owned else ())
-                return
-        self._run_with_scratch(list(arrays), pointers, stream, workspace)
+                self.plan.run(pointers, stream, uses(arrays, self.inputs) if self._has_own else ())
+                return outs
+        self.run_with_scratch(list(arrays), pointers, stream, workspace)
+        return outs
 
     def needs_copies(self, pointers: Sequence[int]) -> bool:
         return bool(self._overwritten(pointers) or self._staged)
@@ -110,7 +125,7 @@ class Route:
                 found.add(i)
         return found
 
-    def _run_with_scratch(
+    def run_with_scratch(
         self, arrays: list[Any], pointers: list[int], stream: int, workspace: Any
     ) -> None:
         copies_back = []
@@ -128,8 +143,7 @@ class Route:
         if workspace is None and self.workspace_bytes:
             workspace = self.make_workspace(stream)
         pointers.append(0 if workspace is None else interop.address_of(workspace))
-        written = ((array, i >= self.inputs) for i, array in enumerate([*arrays, workspace]))
-        self.plan.run(pointers, stream, _uses(*written))
+        self.plan.run(pointers, stream, uses([*arrays, workspace], self.inputs))
         for ours, theirs in copies_back:
             self._copy(ours, theirs, stream)
 
@@ -141,11 +155,14 @@ class Route:
     def _copy(
         self, source: tuple[Any, int, TensorSpec], to: tuple[Any, int, TensorSpec], stream: int
     ) -> None:
-        uses = _uses((source[0], False), (to[0], True))
-        copy_plan(self.backend, source[2], to[2]).run([source[1], to[1]], stream, uses)
+        used = uses((source[0], to[0]), 1)
+        copy_plan(self.backend, source[2], to[2]).run([source[1], to[1]], stream, used)
 
-    def check_workspace(self, workspace: Any, pointers: Sequence[int]) -> None:
+    def check_workspace(self, workspace: Any, pointers: Sequence[int]) -> interop.Kind:
+        """The kind of a caller's workspace, or an error if it will not do."""
         kind = interop.kind_of(workspace)
+        if kind and (fault := kind.fault(workspace)):
+            raise ArgumentError(f"workspace: {fault}")
         if kind is None or kind.backend(workspace) is not self.backend:
             raise ArgumentError(
                 f"workspace: expected a device array on {self.backend}, got {workspace!r:.80}"
@@ -159,3 +176,4 @@ class Route:
         for operand, other, at in zip(self.operands, self.specs, pointers, strict=True):
             if shares_memory(spec, address, other, at):
                 raise ArgumentError(f"workspace: it shares memory with operand {operand.name}")
+        return kind

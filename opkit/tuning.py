@@ -15,11 +15,20 @@ import numpy as np
 
 from . import planning, tuning_store
 from .backends.base import Backend
-from .backends.errors import ArgumentError, CompileError, DeviceError, OpkitError, TuningError
+from .backends.compiler import CORES
+from .backends.errors import (
+    ArgumentError,
+    CompileError,
+    DeviceError,
+    NotCompiledError,
+    OpkitError,
+    OutOfMemoryError,
+    TuningError,
+)
 from .backends.plan import Plan
 from .config import Config
 from .timing import Stopwatch
-from .trial import Trial
+from .trial import Trial, Workspace
 from .tuning_store import Candidate, TuningReport
 
 if TYPE_CHECKING:
@@ -30,6 +39,8 @@ _PARTIAL = 8
 # Every candidate runs once. Then those within a factor of the best get more rounds, twice over.
 _HEATS = ((1.3, 4), (1.06, 10))
 _HEAT_SECONDS = 0.05  # a candidate's time in a heat, beyond which its rounds are cut
+# These say nothing about a candidate, so they end the tuning rather than enter its result.
+_TRANSIENT = NotCompiledError, OutOfMemoryError
 
 _log = logging.getLogger("opkit")
 
@@ -71,6 +82,7 @@ def tune(op: Operator, backend: Backend, mode: str) -> TuningReport:
         space = list(dict.fromkeys([guess] * (guess in space) + space))[:_PARTIAL]
     with backend.timing_lock, _progress(type(op).__name__, 2 * len(space)) as advance:
         candidates = _contest(op, backend, space, advance)
+        backend.pool.release()
     ranked = tuple(sorted(candidates, key=tuning_store.by_speed))
     report = TuningReport(repr(op), backend.device_name, mode, ranked)
     if ranked[0].seconds is None:
@@ -106,25 +118,29 @@ def _contest(
     def build(config: Config) -> Plan | None:
         try:
             return planning.new_plan(op, backend, config)
+        except _TRANSIENT:
+            raise
         except (CompileError, ArgumentError, DeviceError) as error:
             errors[config] = str(error)
             return None
         finally:
             advance()
 
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
+    with ThreadPoolExecutor(CORES) as pool:
         builds = pool.map(build, space)
         rng = np.random.default_rng(0)
         trials = [Trial(op, backend, sample, rng) for sample in op.samples(rng)]
         plans = {config: plan for config, plan in zip(space, builds, strict=True) if plan}
-    most = max((op.workspace_bytes(backend.target, config) for config in plans), default=0)
-    workspace = backend.empty(most, "uint8")
+    sizes = {config: op.workspace_bytes(backend.target, config) for config in plans}
+    workspace = Workspace(backend, max(sizes.values(), default=0))
 
     runners = {}
     for config, plan in plans.items():
         try:
-            checks = (trial.check(plan, workspace) for trial in trials)
+            checks = (trial.check(plan, workspace, sizes[config]) for trial in trials)
             reason = next((verdict.reason for verdict in checks if not verdict), None)
+        except _TRANSIENT:
+            raise
         except OpkitError as error:
             _require_alive(backend, op, config)
             reason = str(error)

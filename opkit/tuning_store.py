@@ -6,7 +6,7 @@ import json
 import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from . import planning
 from .backends import store
@@ -55,7 +55,7 @@ def by_speed(candidate: Candidate) -> float:
 
 
 # This process's own results, which must outlast a cache that cannot be written.
-_unsaved: dict[Path, TuningReport] = {}
+_unsaved: dict[Path, Any] = {}
 
 
 def _folder(op: Operator, backend: Backend) -> str:
@@ -65,11 +65,18 @@ def _folder(op: Operator, backend: Backend) -> str:
     return f"tuning/{store.digest(name, key, device, backend.compiler.identity)}"
 
 
+def _source(op: Operator, backend: Backend, config: Config) -> str:
+    return store.digest(gather_headers(op.source(backend.target, config)))
+
+
 def _name(op: Operator, backend: Backend) -> str:
-    """It covers every config and its source, so a stored winner is valid for whoever finds it."""
-    space = sorted(planning.search_space(op, backend.target), key=to_json)
-    sources = dict.fromkeys(op.source(backend.target, config) for config in space)
-    kernels = store.digest([*map(to_json, space)], gather_headers("\n".join(sources)))
+    """It covers every config, so a stored winner is valid for whoever finds it.
+
+    Writing every source would take too long. One of them keeps apart the operators that share a
+    tuning key but not their kernels, and `load` checks the winner's.
+    """
+    space = {to_json(config): config for config in planning.search_space(op, backend.target)}
+    kernels = store.digest(sorted(space), _source(op, backend, space[min(space)]))
     return f"{_folder(op, backend)}/{kernels}"
 
 
@@ -77,19 +84,19 @@ def load(op: Operator, backend: Backend) -> TuningReport | None:
     if not (_unsaved or store.exists(_folder(op, backend))):
         return None
     name = _name(op, backend)
-    if report := _unsaved.get(store.root() / name):
-        return report
-    if (entry := store.read(name)) is None:
+    if (entry := _unsaved.get(store.root() / name) or store.read(name)) is None:
         return None
     saved = entry[0]
     rows = (Candidate(Config(**c["config"]), c["seconds"], c["error"]) for c in saved["candidates"])
-    return TuningReport(saved["operator"], saved["device"], saved["mode"], tuple(rows))
+    report = TuningReport(saved["operator"], saved["device"], saved["mode"], tuple(rows))
+    return report if saved["source"] == _source(op, backend, report.winner) else None
 
 
 def save(op: Operator, backend: Backend, report: TuningReport) -> None:
     name = _name(op, backend)
     rows = [vars(c) | {"config": json.loads(to_json(c.config))} for c in report.candidates]
-    if store.write(name, vars(report) | {"candidates": rows}):
+    saved = vars(report) | {"candidates": rows, "source": _source(op, backend, report.winner)}
+    if store.write(name, saved):
         _unsaved.pop(store.root() / name, None)
     else:
-        _unsaved[store.root() / name] = report
+        _unsaved[store.root() / name] = saved, b""

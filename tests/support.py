@@ -47,6 +47,8 @@ class Scale(opkit.Operator):
             "wrong": "y[i] = x[i];",
             "half": "if (i % 2) y[i] = x[i] * factor;",
             "clobbers": "y[i] = x[i] *= factor;",
+            "before": "y[i] = x[i] * factor; if (i == 0) y[-1] = x[-1];",
+            "after": "y[i] = x[i] * factor; if (i == 0) y[n] = x[n];",
             "syntax": "y[i] = undeclared;",
         }[config.flaw]
         return f"""{self.prelude}

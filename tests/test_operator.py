@@ -3,13 +3,15 @@
 import copy
 import logging
 import pickle
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_array_equal
 from support import Scale, Snippet, integers
+from torch._subclasses.fake_tensor import FakeTensorMode
 
 import opkit
 from opkit import Config, Float32SimtMatmul, Launch, Operand, Pointer, Struct, TensorSpec
@@ -72,6 +74,35 @@ def test_an_operator_is_an_immutable_value(op):
             assert twin.specs == original.specs
     with pytest.raises(AttributeError):
         op._layouts = None
+
+
+@pytest.mark.parametrize("values", [(0.0, -0.0), (1, 1.0, True, np.float32(1)), ((2,), (2.0,))])
+def test_equal_values_that_a_kernel_can_tell_apart_make_different_operators(values):
+    for wrap in lambda x: x, lambda x: frozenset([x]), Scale, opkit.Verdict:
+        assert len({Scale(5, wrap(value)) for value in values * 2}) == len(values)
+    assert Scale(5, float("nan")) == Scale(5, float("nan"))
+
+
+def test_the_sign_of_a_zero_field_reaches_the_kernel(backend):
+    x = backend.to_device(X + 1)
+    assert [np.signbit(Scale(100, zero)(x).numpy()[0]) for zero in (0.0, -0.0)] == [False, True]
+
+
+def test_attributes_beside_the_fields_are_refused_or_compared(backend):
+    class Gain(Scale):
+        def __init__(self, gain, store):
+            super().__init__(100)
+            store(self, "gain", gain)
+
+        def launches(self, target, config):
+            return Scale(100, self.gain).launches(target, config)
+
+    with pytest.raises(opkit.ArgumentTypeError, match=r"cannot set 'gain'.*@dataclass"):
+        Gain(3, setattr)
+    ops, x = [Gain(gain, object.__setattr__) for gain in (3, 4)], backend.to_device(X)
+    assert [op(x).numpy()[1] for op in ops] == [3, 4]
+    assert ops[0].tuning_key() != ops[1].tuning_key()
+    assert ops[0] == Gain(3, object.__setattr__)
 
 
 def test_clone_keeps_layouts_only_while_they_apply():
@@ -194,6 +225,74 @@ def test_prepare_leaves_nothing_to_compile(backend, cold_cache, monkeypatch):
     assert_array_equal(op(X, backend=backend), 2 * X)
 
 
+def test_prepare_tells_the_config_and_so_the_workspace(backend):
+    op = Float32SimtMatmul(8, 8, 4096)
+    config = op.prepare(backend)
+    size = op.workspace_bytes(backend.target, config)
+    a, b, out = (backend.to_device(np.ones(spec.shape, "f4")) for spec in op.specs.values())
+    with pytest.raises(ValueError, match=f"at least {size} contiguous"):
+        op.enqueue(None, a, b, out, workspace=backend.empty(size - 1, "uint8"))
+    op.enqueue(None, a, b, out, workspace=backend.empty(size, "uint8"), config=config)
+    assert_array_equal(out.numpy(), 4096)
+
+
+def test_bad_values_get_opkits_own_errors(backend):
+    x = backend.to_device(X)
+    Scale(100).bind(x, out=x)  # a second one finds all checked already
+    for action, message in [
+        (lambda: backend.empty((2**40, 2**40), "f4"), "shape: expected at most"),
+        (lambda: backend.empty((0, 2**70), "f4"), "shape: expected at most"),
+        (lambda: backend.empty((1,) * 65, "f4"), "at most 64 axes"),
+        (lambda: backend.empty(np.array(2.5), "f4"), "must be an integer"),
+        (lambda: TensorSpec((4, 4), "f4", 1), "needs 2 strides"),
+        (lambda: TensorSpec(4, "f4,,"), "unsupported dtype"),
+        (lambda: backend.stream().wait(None), "Stream or Event, got None"),
+        (lambda: backend.stream().record().seconds_since(0), "expected an opkit.Event"),
+        (lambda: Launch("k", 1, 1, Pointer("x")), "must be a sequence"),
+        (lambda: Launch(None, 1, 1), "C identifier"),
+        (lambda: Pointer("x", 0.5), "offset must be an integer"),
+        (lambda: Scale(100).compile(backend), r"backend\.target"),
+        (lambda: Scale(100).bind(x, out=x, stream="junk"), "stream: expected"),
+        (lambda: Config(values=4), "cannot be called 'values'"),
+    ]:
+        with pytest.raises(opkit.OpkitError, match=message):
+            action()
+    assert TensorSpec(4, "f4", 2).strides == (2,)
+
+
+def test_tensors_without_memory_are_refused(backend):
+    op, good = Scale(100), torch.ones(100, device=backend.name)
+    whole = torch.ones(2**20, device=backend.name)
+    views = whole[:100], whole[-100:]
+    with FakeTensorMode():
+        fake = torch.ones(100, device=backend.name)
+    for view in views * 2:
+        op(view, out=good)  # so that the quickest path meets them
+    whole.untyped_storage().resize_(0)
+    for action in [
+        *(lambda x=x: op(x, out=good) for x in (*views, fake)),
+        lambda: op(good, out=views[1]),
+        lambda: op.enqueue(None, good, good, workspace=views[0]),
+        lambda: torch.vmap(op)(good[None]),
+        lambda: torch.vmap(op.specialize)(good[None]),
+        lambda: torch.func.functionalize(op)(good),
+    ]:
+        with pytest.raises(opkit.ArgumentError, match=r"freed|fake|vmap"):
+            action()
+
+
+def test_autograd_sees_that_a_saved_tensor_was_overwritten(backend):
+    op, saved = Scale(100), torch.ones(100, device=backend.name)
+    weight = saved.clone().requires_grad_()
+    for write in [lambda: op(saved, out=saved)] * 3 + [lambda: op.enqueue(None, saved, saved[:])]:
+        loss = (weight * saved).sum()
+        write()
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+    with torch.inference_mode():
+        assert op(saved, out=torch.empty_like(saved)).tolist() == [32] * 100
+
+
 def test_bad_calls_name_the_operand_and_write_nothing(backend):
     op, ones = Float32SimtMatmul(2, 4, 3), np.ones((4, 4), "f4")
     a, b, out = ones[:2, :3], ones[:3], np.zeros((2, 4), "f4")
@@ -245,6 +344,8 @@ def test_outputs_must_not_share_memory(backend):
         ({"arguments": (Pointer("in"), 5)}, "5 has no C type"),
         ({"arguments": (Pointer("in"), Pointer("y"))}, "'y', which is none of in, out"),
         ({"block": (2048,)}, "2048 threads a block"),
+        ({"block": (1, 1, 128)}, "z is more than 64"),
+        ({"arguments": (Pointer("in"), np.int64(1))}, "parameter 1 .* another type"),
         ({"grid": (1, 65536)}, "the grid"),
         ({"cluster": 2}, "clusters of"),
         ({"grid": [1]}, "hashable fields"),
@@ -253,6 +354,52 @@ def test_outputs_must_not_share_memory(backend):
 def test_a_bad_launch_is_refused(backend, fields, message):
     with pytest.raises(opkit.OpkitError, match=message):
         Snippet("out[t] = 1;", **fields).on_range(backend)
+
+
+@pytest.mark.parametrize("target", ["cpu", "cuda:sm_80"])
+def test_a_scalar_of_the_right_size_and_the_wrong_kind_is_refused(target):
+    if target != "cpu":
+        pytest.importorskip("cuda.bindings.nvrtc")
+    cases = [
+        ("float", np.float32, True),
+        ("float", np.int32, False),
+        ("const double", np.int64, False),
+        ("int", np.float32, False),
+        ("int", np.uint32, True),
+        ("bool", np.bool_, True),
+        ("Choice", np.int32, True),
+        ("opkit::float16", np.float16, True),
+        ("float* __restrict__", np.uint64, True),
+        ("const float* __restrict__", np.float64, False),
+    ]
+
+    class Mixed(Scale):
+        def source(self, target, config):
+            return f"""#include "opkit/dtypes.h"
+            enum class Choice {{}};
+            extern "C" __global__ void mixed({", ".join(case[0] for case in cases)}) {{}}"""
+
+        def launches(self, target, config):
+            return [Launch("mixed", 1, 1, [scalar(0) for _, scalar, _ in cases])]
+
+    with pytest.raises(opkit.CompileError) as caught:
+        Mixed(1).compile(target)
+    refused = set(map(int, re.findall(r"parameter (\d+) of kernel mixed", caught.value.log)))
+    assert refused == {i for i, case in enumerate(cases) if not case[2]}
+
+
+def test_what_a_compiled_kernel_uses_counts_against_the_target():
+    pytest.importorskip("cuda.bindings.nvrtc")
+    target = opkit.Target.parse("cuda:sm_80")
+    op = Snippet("__shared__ float s[1024]; s[t] = in[t]; __syncthreads(); out[t] = s[t ^ 1];")
+    registers = op.compile(target).kernels["snippet"].registers
+    for limit, needed in (
+        ("shared_bytes_per_block", 5120),
+        ("registers_per_processor", 64 * registers),
+    ):
+        op.compile(replace(target, **{limit: needed}))
+        with pytest.raises(opkit.ArgumentError, match=f"asks for {needed} "):
+            op.compile(replace(target, **{limit: needed - 1}))
 
 
 def test_a_compile_error_carries_the_log(backend):

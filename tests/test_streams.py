@@ -113,6 +113,44 @@ def test_fork_and_spawn(backend):
     assert lines == ["[2. 2.]", after_launch, "[2. 2.]"]
 
 
+def test_a_fork_while_another_thread_holds_locks():
+    code = """
+        import multiprocessing, threading, opkit, support
+        backend, held = opkit.get_backend("cpu"), threading.Event()
+        def hold():
+            with backend.timing_lock, backend.pool._lock, backend.plans._lock:
+                held.set()
+                threading.Event().wait()
+        threading.Thread(target=hold, daemon=True).start()
+        held.wait()
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            print(pool.apply_async(support.Scale(3).tune, ["cpu"]).get(100).mode)"""
+    assert run_python(code) == "full"
+
+
+def test_uploading_a_table_never_waits_for_the_device(backend, monkeypatch):
+    """A user's stream may be capturing meanwhile."""
+    backend.empty(4, "f4").allocation.lend(None)
+    waits, wait = [], backend.synchronize
+    monkeypatch.setattr(backend, "synchronize", lambda: waits.append(wait()))
+    backend.table(np.arange(77))
+    assert not waits
+    backend.memory_stats()
+    assert waits
+
+
+def test_a_torch_workspace_is_moved_to_the_stream_of_device_arrays(backend, monkeypatch):
+    (op, config), stream = split_matmul(backend), backend.stream()
+    arrays = [backend.to_device(np.ones(spec.shape, "f4")) for spec in op.specs.values()]
+    workspace = torch.empty(op.workspace_bytes(backend.target, config), device=backend.name)
+    kind, moved = opkit.interop.kind_of(workspace), []
+    move = kind.moved_to
+    monkeypatch.setattr(kind, "moved_to", lambda *a: moved.append(a) or move(*a))
+    op.enqueue(stream, *arrays, workspace=workspace, config=config)
+    assert moved == [(backend, stream.handle, (*arrays, workspace))]
+    assert_array_equal(arrays[2].numpy(), 128)
+
+
 def test_cuda_runs_on_torchs_side_stream_with_no_host_wait(cuda):
     x, side = torch.zeros(64, device="cuda"), torch.cuda.Stream()
     with torch.cuda.stream(side):

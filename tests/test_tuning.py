@@ -1,4 +1,5 @@
 import dataclasses
+import gc
 import os
 import pty
 import subprocess
@@ -12,7 +13,7 @@ from numpy.testing import assert_array_equal
 from support import Scale, integers, run_python
 
 import opkit
-from opkit import Config, Float32SimtMatmul, TensorSpec, tuning
+from opkit import Config, Float32SimtMatmul, Operand, TensorSpec, tuning
 
 X = np.arange(1000, dtype="f4")
 
@@ -58,6 +59,7 @@ def test_calls_switch_to_a_stored_winner(backend):
 
     op, x = Watched(1000), backend.to_device(X)
     op(x)
+    op(x, config=op.prepare(backend))
     assert launched[-1].threads == 32
     winner = op.tune(backend).winner
     launched.clear()
@@ -66,7 +68,7 @@ def test_calls_switch_to_a_stored_winner(backend):
 
 
 def test_flawed_candidates_never_win_and_are_reported(backend, caplog):
-    op = Scale(1000, flaws=("wrong", "half", "clobbers", "syntax"))
+    op = Scale(1000, flaws=("wrong", "half", "clobbers", "syntax", "before", "after"))
     report = op.tune(backend)
     assert report.winner.flaw is None
     assert [c.config.flaw for c in report.candidates if c.seconds] == [None, None]
@@ -74,10 +76,93 @@ def test_flawed_candidates_never_win_and_are_reported(backend, caplog):
     assert "1000 of 1000 values of y are wrong" in errors["wrong"]
     assert "500 of 1000 values of y are wrong" in errors["half"]
     assert errors["clobbers"] == "it wrote to an input"
+    assert errors["before"] == errors["after"] == "it wrote outside an output"
     assert "undeclared" in errors["syntax"]
     assert "wrote to an input" in str(report)
     assert "wrote to an input" in caplog.text
     assert opkit.tuning_store.load(op, backend) == report
+
+
+@pytest.mark.parametrize(("dtype", "word"), [("bool", "bool"), ("int8", "signed char")])
+def test_stray_and_missing_writes_that_leave_a_right_result_are_caught(backend, dtype, word):
+    class AllOnes(Scale):
+        outputs = (Operand("y", 8, dtype, layout="any"),)
+
+        def search_space(self, target):
+            return [Config(flaw=flaw) for flaw in range(4)]
+
+        def workspace_bytes(self, target, config):
+            return 16 if config.flaw else 64
+
+        def source(self, target, config):
+            return f"""extern "C" __global__ void ones({word}* y, char* scratch, int flaw) {{
+              if (flaw != 1 || threadIdx.x % 2) y[2 * threadIdx.x] = -1;
+              if (flaw == 2) y[1] = -1;
+              scratch[flaw == 3 ? 16 : 15] = 0;
+            }}"""
+
+        def launches(self, target, config):
+            arguments = opkit.Pointer("y"), opkit.Pointer("workspace"), np.int32(config.flaw)
+            return [opkit.Launch("ones", 1, 8, arguments)]
+
+        def reference(self, x, out=None):
+            return np.full(8, -1).astype(dtype)
+
+    report = AllOnes(8).specialize(X[:8], TensorSpec(8, dtype, 2)).tune(backend)
+    assert {c.config.flaw: c.error and c.error[:26] for c in report.candidates} == {
+        0: None,
+        1: "4 of 8 values of y are wro",
+        2: "it wrote outside an output",
+        3: "it wrote past its 16 bytes",
+    }
+
+
+@pytest.mark.parametrize("fault", ["no compiling", "no memory"])
+def test_a_passing_fault_is_not_stored_as_a_candidates(backend, cold_cache, monkeypatch, fault):
+    class Uneven(Scale):
+        def source(self, target, config):
+            return f"{super().source(target, config)} // {config.threads}"
+
+        def constants(self, target, config):
+            if fault == "no memory" and config.threads == 128:
+                backend.empty(2**60, "uint8")
+            return {}
+
+    Scale(1000).tune(backend)
+    Uneven(1000).prepare(backend)
+    monkeypatch.setenv("OPKIT_COMPILE", "never")
+    with pytest.raises(opkit.OutOfMemoryError if fault == "no memory" else opkit.CompileError):
+        Uneven(1000).tune(backend)
+    assert opkit.tuning_store.load(Uneven(1000), backend) is None
+
+
+def test_the_tuner_gives_its_memory_back(backend, monkeypatch):
+    gc.collect()
+    backend.trim()
+    before, held, trim = backend.memory_stats(), [], backend.pool_trim
+    monkeypatch.setattr(backend, "pool_trim", lambda: held.append(backend.pool._in_use) or trim())
+    Scale(1000, flaws=("wrong", "syntax")).tune(backend)
+    assert held == [before.in_use]
+
+
+def test_finding_a_winner_writes_two_sources_and_notices_a_change_in_its_own(backend, monkeypatch):
+    written, notes = [], {}
+
+    class Wide(Scale):
+        def search_space(self, target):
+            return [Config(threads=threads, flaw=None) for threads in range(10, 30)]
+
+        def source(self, target, config):
+            written.append(config)
+            return super().source(target, config) + notes.get(config.threads, "")
+
+    monkeypatch.setattr(tuning, "_race", lambda _, runners: {c: 1 / c.threads for c in runners})
+    report = Wide(1000).tune(backend)
+    written.clear()
+    assert opkit.tuning_store.load(Wide(1000), backend) == report
+    assert len(written) == 2
+    notes[report.winner.threads] = "// changed"
+    assert opkit.tuning_store.load(Wide(1000), backend) is None
 
 
 def test_nothing_is_stored_when_all_fail(backend, cold_cache):
