@@ -52,19 +52,27 @@ def read(name: str) -> tuple[Any, bytes] | None:
     return json.loads(description), data
 
 
+def write_whole(path: Path, data: bytes) -> None:
+    """A reader finds the old file or the new one, and a failure leaves the old one."""
+    draft = path.with_name(f".{os.urandom(8).hex()}.tmp")
+    try:
+        draft.write_bytes(data)
+        draft.replace(path)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+        raise
+
+
 def write(name: str, description: Any, data: bytes = b"") -> bool:
     """Whether the entry was stored."""
     folder = root()
     path = folder / name
-    draft = path.with_name(f".{os.urandom(8).hex()}.tmp")
     body = json.dumps(description).encode() + b"\n" + data
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_bytes(_header(body) + b"\n" + body)
-        draft.replace(path)
+        write_whole(path, _header(body) + b"\n" + body)
     except OSError as error:
-        with contextlib.suppress(OSError):
-            draft.unlink()
         if _unwritable.setdefault(folder, error) is error:
             warnings.warn(
                 f"opkit cannot write to its cache {folder} ({error.strerror}), so every process "

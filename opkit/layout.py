@@ -4,28 +4,33 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import math
+import numbers
 from collections.abc import Iterable
 from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
 
-from . import checks, interop
+from . import checks, interop, layout_file, layout_plot, layout_sparse
 from .backends.errors import ArgumentError, ArgumentTypeError
 from .backends.spec import HostArray, as_integer, as_shape, ceil_div
+from .layout_file import FilePath
+from .layout_sparse import Tiles, is_scipy, is_torch
 from .operand import Operand
 
 MAX_BLOCK = 128
 _MAX_INDEX = 2**31 - 1
+_CHUNK = 1 << 20  # elements converted to float64 at a time
 
 Indices = NDArray[np.int32]
 
 
-def _is_scipy(matrix: Any) -> bool:
-    return hasattr(matrix, "tocoo")
-
-
 def _matrix(name: str, array: Any) -> HostArray:
+    if is_scipy(array) or is_torch(array):
+        raise ArgumentTypeError(
+            f"{name}: expected a dense matrix, got a sparse one; use from_scipy or from_torch"
+        )
     host = interop.to_host(name, array)
     if host.dtype.kind not in "biufV" or host.dtype.names:
         raise ArgumentTypeError(f"{name}: expected a dense array of real numbers, got {host.dtype}")
@@ -48,6 +53,25 @@ def _in_blocks(matrix: HostArray, block: int) -> HostArray:
         padded[: matrix.shape[0], : matrix.shape[1]] = matrix
         matrix = padded
     return matrix.reshape(rows, block, columns, block).swapaxes(1, 2)
+
+
+def _largest_blocks(w: HostArray, block: int, density: Any) -> HostArray:
+    """The row-major positions, in order, of the blocks with the largest sums of squares."""
+    if isinstance(density, bool) or not isinstance(density, numbers.Real):
+        raise ArgumentTypeError(f"density: expected a number, got {density!r}")
+    if not 0 <= (share := float(density)) <= 1:
+        raise ArgumentError(f"density: expected 0 to 1, got {density}")
+    if not (finite := np.isfinite(w)).all():
+        at = tuple(map(int, np.unravel_index(finite.argmin(), w.shape)))
+        raise ArgumentError(f"w: only finite values can be ranked, but w{list(at)} is {w[at]}")
+    # Scaling by a power of two is exact, and keeps the squares of float64 in range.
+    peak = max(w.max(initial=0), -w.min(initial=0)) if w.dtype == np.float64 else 1
+    step, sums = block * ceil_div(_CHUNK, block * max(w.shape[1], 1)), [np.zeros(0)]
+    for top in range(0, len(w), step):
+        part = _in_blocks(w[top : top + step], block).astype(np.float64, order="C")
+        sums.append(np.square(np.ldexp(part, -math.frexp(peak)[1])).sum(axis=(2, 3)).ravel())
+    ranking = np.argsort(-np.concatenate(sums), kind="stable")
+    return np.sort(ranking[: round(share * len(ranking))])
 
 
 def _frozen(name: str, values: Any) -> Indices:
@@ -111,20 +135,41 @@ class BlockLayout:
         return cls._from_positions(shape, block, np.flatnonzero(mask != 0))
 
     @classmethod
-    def from_dense(cls, w: Any, block: int = 32) -> BlockLayout:
-        """The blocks of `w` that hold a non-zero."""
+    def from_dense(cls, w: Any, block: int = 32, *, density: float | None = None) -> BlockLayout:
+        """The blocks of `w` that hold a non-zero, or else the `density` share of all its blocks.
+
+        Those have the largest sums of squares; of equal ones, the first in row-major order.
+        """
         w, block = _matrix("w", w), _as_block(block)
+        if density is not None:
+            return cls._from_positions(w.shape, block, _largest_blocks(w, block, density))
         return cls.from_mask(_in_blocks(w != 0, block).any(axis=(2, 3)), block, w.shape)
 
     @classmethod
     def from_scipy(cls, matrix: Any, block: int = 32) -> BlockLayout:
         """The blocks of a SciPy sparse matrix that hold a stored entry, even a zero."""
-        if not _is_scipy(matrix) or matrix.ndim != 2:
-            raise ArgumentTypeError(f"matrix: expected a SciPy sparse matrix, got {type(matrix)}")
-        block, entries = _as_block(block), matrix.tocoo()
-        columns = ceil_div(matrix.shape[1], block)
-        positions = entries.row.astype(np.int64) // block * columns + entries.col // block
-        return cls._from_positions(matrix.shape, block, np.unique(positions))
+        tiles = Tiles.of_scipy("matrix", matrix, block := _as_block(block))
+        return cls._from_positions(tiles.shape, block, tiles.covered(block))
+
+    @classmethod
+    def from_torch(cls, tensor: Any, block: int | None = None) -> BlockLayout:
+        """The stored blocks of a torch BSR tensor. `block` is by default its own, or a multiple."""
+        tiles = Tiles.of_torch("tensor", tensor)
+        block = _as_block(math.lcm(*tiles.values.shape[1:]) if block is None else block)
+        return cls._from_positions(tiles.shape, block, tiles.covered(block))
+
+    @classmethod
+    def load(cls, path: FilePath) -> BlockLayout:
+        """The layout that `save` wrote. The file is checked, and no code in it is run."""
+        return layout_file.load(cls, path)
+
+    def save(self, path: FilePath) -> None:
+        """Write the pattern, with no values. A failure leaves an older file as it was."""
+        layout_file.save(self, path)
+
+    def plot(self, ax: Any = None) -> Any:
+        """Draw the pattern on matplotlib axes, by default new ones, and return them."""
+        return layout_plot.plot(self, ax)
 
     @property
     def grid(self) -> tuple[int, int]:
@@ -176,21 +221,26 @@ class BlockLayout:
         )
 
     def pack(self, w: Any, out: Any = None, *, drop: bool = False) -> Any:
-        """The values of `w`, a dense or SciPy matrix. They come back where `w` is, or in `out`.
+        """The values of `w`, a dense, SciPy or torch BSR matrix: where `w` is, or in `out`.
 
         A non-zero outside the layout is an error, unless `drop`. Packing is done on the host.
         """
-        matrix = w if _is_scipy(w) else _matrix("w", w)
+        matrix: Tiles | HostArray
+        if is_scipy(w):
+            matrix = Tiles.of_scipy("w", w, self.block)
+        else:
+            matrix = Tiles.of_torch("w", w) if is_torch(w) else _matrix("w", w)
         if matrix.shape != self.shape:
             raise ArgumentError(f"w: expected shape {self.shape}, got {matrix.shape}")
+        if isinstance(matrix, Tiles):
+            (values, outside), w = matrix.pack(self), matrix.values
+        else:
+            values, outside = self._pack_dense(matrix)
         if out is not None:
             if not (interop.kind_of(out) or interop.is_host(out)):
                 raise ArgumentTypeError(f"out: expected an array, got {type(out).__name__}")
-            Operand("out", self.values_shape, matrix.dtype).check(
-                "pack", tuple(out.shape), out.dtype
-            )
+            Operand("out", values.shape, values.dtype).check("pack", tuple(out.shape), out.dtype)
             checks.writable("out", out)
-        values, outside = self._pack_sparse(w) if _is_scipy(w) else self._pack_dense(matrix)
         if len(outside) and not drop:
             raise ArgumentError(
                 f"w has a non-zero in block {tuple(outside[0].tolist())}, which the layout lacks; "
@@ -204,25 +254,28 @@ class BlockLayout:
         values = _in_blocks(w, self.block)[self.rows, self.indices]
         return np.ascontiguousarray(values), np.argwhere(used)
 
-    def _pack_sparse(self, w: Any) -> tuple[HostArray, HostArray]:
-        entries = w.tocoo(copy=True)
-        entries.sum_duplicates()
-        (row, y), (column, x) = (
-            np.divmod(entries.row, self.block),
-            np.divmod(entries.col, self.block),
-        )
-        wanted, positions = row.astype(np.int64) * self.grid[1] + column, self._positions()
-        index = np.searchsorted(positions, wanted)
-        inside = np.append(positions, -1)[index] == wanted
-        values = np.zeros(self.values_shape, entries.dtype)
-        values[index[inside], y[inside], x[inside]] = entries.data[inside]
-        return values, np.stack([row, column], axis=1)[~inside & (entries.data != 0)]
+    def _checked(self, values: Any) -> Any:
+        """`values` as a device array or a NumPy one."""
+        interop.require_memory("values", values)
+        array = values if interop.kind_of(values) else interop.to_host("values", values)
+        if (shape := tuple(array.shape)) != self.values_shape:
+            raise ArgumentError(f"values: expected shape {self.values_shape}, got {shape}")
+        return array
+
+    def to_scipy(self, values: Any) -> Any:
+        """A SciPy `bsr_array` with a copy of `values`. 16-bit floats become float32.
+
+        If the shape is ragged, its blocks are the largest squares that divide it and `block`.
+        """
+        return layout_sparse.to_scipy(self, interop.to_host("values", self._checked(values)))
+
+    def to_torch(self, values: Any) -> Any:
+        """A torch BSR tensor with a copy of `values`, on their device, cut as by `to_scipy`."""
+        return layout_sparse.to_torch(self, self._checked(values))
 
     def unpack(self, values: Any) -> Any:
         """The dense matrix, where `values` is. Device arrays pass through the host."""
-        host = interop.to_host("values", values)
-        if host.shape != self.values_shape:
-            raise ArgumentError(f"values: expected shape {self.values_shape}, got {host.shape}")
+        host = interop.to_host("values", self._checked(values))
         (rows, columns), block = self.grid, self.block
         dense = np.zeros((rows, block, columns, block), host.dtype)
         dense[self.rows, :, self.indices, :] = host
