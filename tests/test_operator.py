@@ -356,10 +356,12 @@ def test_a_bad_launch_is_refused(backend, fields, message):
         Snippet("out[t] = 1;", **fields).on_range(backend)
 
 
-@pytest.mark.parametrize("target", ["cpu", "cuda:sm_80"])
-def test_a_scalar_of_the_right_size_and_the_wrong_kind_is_refused(target):
-    if target != "cpu":
+@pytest.mark.parametrize("target", ["cpu", "cuda:sm_80", "hip:gfx942"])
+def test_a_scalar_of_the_right_size_and_the_wrong_kind_is_refused(request, target):
+    if target.startswith("cuda"):
         pytest.importorskip("cuda.bindings.nvrtc")
+    elif target.startswith("hip"):
+        request.getfixturevalue("rocm")
     cases = [
         ("float", np.float32, True),
         ("float", np.int32, False),
