@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
 import logging
 import os
 import statistics
-import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from . import planning, tuning_store
+from . import planning, progress, tuning_store
 from .backends.base import Backend
 from .backends.compiler import CORES
 from .backends.errors import (
@@ -80,7 +78,10 @@ def tune(op: Operator, backend: Backend, mode: str) -> TuningReport:
     if mode == "partial":
         guess = planning.valid(op, backend.target, None)
         space = list(dict.fromkeys([guess] * (guess in space) + space))[:_PARTIAL]
-    with backend.timing_lock, _progress(type(op).__name__, 2 * len(space)) as advance:
+    with (
+        backend.timing_lock,
+        progress.bar(f"Tuning {type(op).__name__}", 2 * len(space)) as advance,
+    ):
         candidates = _contest(op, backend, space, advance)
         backend.pool.release()
     ranked = tuple(sorted(candidates, key=tuning_store.by_speed))
@@ -95,19 +96,6 @@ def tune(op: Operator, backend: Backend, mode: str) -> TuningReport:
         tuning_store.save(op, backend, report)
         Backend.calls.clear()
     return report
-
-
-@contextlib.contextmanager
-def _progress(name: str, steps: int) -> Iterator[Callable[[], None]]:
-    if not (sys.stderr and sys.stderr.isatty()):
-        yield lambda: None
-        return
-    from rich.console import Console  # slow to import, and seldom needed
-    from rich.progress import Progress
-
-    with Progress(console=Console(stderr=True), transient=True) as bar:
-        task = bar.add_task(f"Tuning {name}", total=steps)
-        yield lambda: bar.advance(task)
 
 
 def _contest(

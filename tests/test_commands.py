@@ -3,7 +3,9 @@ import json
 import runpy
 from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
 from rich.console import Console
 
 import opkit
@@ -48,6 +50,35 @@ def test_bench_rows_make_a_table_and_json(bench):
     console = Console(file=io.StringIO(), width=160)
     console.print(report.table("both", suite))
     assert "8x8x8 a @ b.T" in console.file.getvalue()
+
+
+def run_json(capsys, *arguments, status=0):
+    assert main([*map(str, arguments), "--json"]) == status
+    out, err = capsys.readouterr()
+    return json.loads(out), err
+
+
+@pytest.fixture
+def bench_on_cpu(bench, monkeypatch):
+    monkeypatch.setattr(report, "open_harness", lambda device, tuning: bench)
+
+
+def test_bench_totals_the_masks_of_a_file(bench_on_cpu, tmp_path, capsys):
+    np.savez(tmp_path / "masks.npz", **{"[/first]": [[1, 0]], "second": [[True, True]]})
+    results, tables = run_json(capsys, "bench", "--masks", tmp_path / "masks.npz", "-m", 4)
+    suite = results["suites"]["masks, 4 rows"]
+    assert suite["total"]["opkit_us"] == sum(row["opkit_us"] for row in suite["rows"])
+    assert "[/first]" in tables and "total" in tables
+
+
+def test_bench_goes_on_after_a_shape_fails(bench_on_cpu, tmp_path, capsys, monkeypatch):
+    (tmp_path / "shapes.csv").write_text("m,n,k,trans_a\n8,8,7,1\n12,8,8,1\n")
+    mm = torch.mm
+    monkeypatch.setattr(torch, "mm", lambda a, b, out: mm(a, b) + len(b) % 2)
+    flags = "--shapes", tmp_path / "shapes.csv", "--column-major"
+    results, _ = run_json(capsys, "bench", "simt", *flags, status=1)
+    assert [row["case"] for row in results["suites"]["simt"]["rows"]] == ["8x12x8 a @ b.T"]
+    assert results["failures"][0].startswith("simt: 8x8x7 a @ b.T: cuBLAS is wrong")
 
 
 def test_bench_refuses_to_time_a_wrong_result(bench):

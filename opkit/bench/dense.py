@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 
@@ -39,15 +39,21 @@ def _contest(harness: Harness, op: Gemm, limit: str) -> Row:
     return harness.contest(case, op, (a, b), expected, {"cuBLAS": peer}, limit)
 
 
+def _contests(
+    harness: Harness, make: Callable[..., Gemm], shapes: Iterable[Shape], limit: str
+) -> Iterator[Row]:
+    ops = [make(m, n, k, trans_a=a, trans_b=b) for m, n, k, a, b in shapes]
+    harness.precompile(ops)
+    return map(functools.partial(_contest, harness, limit=limit), ops)
+
+
 def simt(harness: Harness, shapes: Iterable[Shape] = SHAPES) -> Iterator[Row]:
-    for m, n, k, trans_a, trans_b in shapes:
-        yield _contest(harness, Float32SimtMatmul(m, n, k, trans_a=trans_a, trans_b=trans_b), "fma")
+    return _contests(harness, Float32SimtMatmul, shapes, "fma")
 
 
 def xdlops(harness: Harness, shapes: Iterable[Shape] = SHAPES, *, dtype: str) -> Iterator[Row]:
-    for m, n, k, trans_a, trans_b in shapes:
-        op = XdlopsGemm(m, n, k, trans_a=trans_a, trans_b=trans_b, dtype=dtype)
-        yield _contest(harness, op, "thirds" if dtype == "float32" else "matrix")
+    make = functools.partial(XdlopsGemm, dtype=dtype)
+    return _contests(harness, make, shapes, "thirds" if dtype == "float32" else "matrix")
 
 
 bfloat16 = functools.partial(xdlops, dtype="bfloat16")

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import statistics
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,7 @@ import torch
 
 from .. import planning, tuning
 from ..backends.base import Backend
+from ..backends.compiler import CORES
 from ..backends.errors import OpkitError
 from ..base import Operator
 from ..config import Config
@@ -66,6 +68,25 @@ class Harness:
         if self.tuning == "none":
             return planning.valid(op, self.backend.target, None)
         return tuning.choose(op, self.backend, self.tuning, may_time=True)
+
+    def precompile(self, ops: Iterable[Operator]) -> None:
+        """Builds the untuned kernels on every core. Any error is left for the op's own contest."""
+        target = self.backend.target
+        with ThreadPoolExecutor(CORES) as pool:
+            for op in ops:
+                pool.submit(op.compile, target)
+
+    @staticmethod
+    def outcomes(rows: Iterable[Row]) -> Iterator[Row | Exception]:
+        """Each row, or why it failed. A `map` goes on after a failure; a generator ends there."""
+        cases = iter(rows)
+        while True:
+            try:
+                yield next(cases)
+            except StopIteration:
+                return
+            except (OpkitError, torch.OutOfMemoryError) as error:
+                yield error
 
     def contest(
         self,

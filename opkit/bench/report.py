@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import importlib
 import statistics
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rich.console import Console
 from rich.table import Table
 
+from .. import progress
 from ..backends.errors import UnavailableError
 from ..backends.registry import get_backend
+
+if TYPE_CHECKING:
+    from .harness import Harness
 
 FORMAT_VERSION = 1
 # Each suite's module and function. They import torch, so only when they run.
@@ -29,6 +33,18 @@ SUITES = {
     "first-call": "overhead.first_call",
 }
 _AVERAGED = ("speedup", "untuned_over_tuned")
+
+
+class Job(NamedTuple):
+    """A suite's module and function, and the user's own cases as its arguments, if any."""
+
+    function: str
+    cases: tuple[Any, ...] = ()
+
+
+def _total(rows: Sequence[dict[str, Any]]) -> dict[str, float]:
+    ours, theirs = (sum(row[key] for row in rows) for key in ("opkit_us", "peer_us"))
+    return {"opkit_us": ours, "peer_us": theirs, "speedup": theirs / ours}
 
 
 def summarize(rows: Sequence[dict[str, Any]]) -> dict[str, Any]:
@@ -49,7 +65,8 @@ def table(name: str, suite: dict[str, Any]) -> Table:
     for key in columns:
         shown.add_column(key.replace("_", "\n"), justify="left" if key == "case" else "right")
     means = [{"case": "geometric mean", **suite["geometric_mean"]}] * bool(suite["geometric_mean"])
-    for row in [*suite["rows"], *means]:
+    total = [{"case": "total", **suite["total"]}] if "total" in suite else []
+    for row in [*suite["rows"], *means, *total]:
         shown.add_row(*(_cell(row.get(key, "")) for key in columns))
     return shown
 
@@ -63,13 +80,29 @@ def _load(name: str) -> Any:
         raise UnavailableError(f"the benchmark's peers need {error.name}", remedy) from None
 
 
-def run(names: Iterable[str], device: int, tuning: str, console: Console) -> dict[str, Any]:
+def open_harness(device: int, tuning: str) -> Harness:
     backend = get_backend("cuda", device=device)
-    suites = {name: _load(SUITES[name]) for name in names}
-    harness = _load("harness.Harness")(backend, tuning)
-    results = {}
-    for name, suite in suites.items():
-        results[name] = summarize(list(suite(harness)))
-        console.print(table(f"{name} on {backend.device_name}", results[name]), "")
-    header = {"format": FORMAT_VERSION, "device": backend.device_name, "tuning": tuning}
-    return header | {"limits": harness.limits, "suites": results}
+    harness: Harness = _load("harness.Harness")(backend, tuning)
+    return harness
+
+
+def run(jobs: Mapping[str, Job], harness: Harness, console: Console) -> dict[str, Any]:
+    """A case that fails is listed, and costs none of the rows that were measured."""
+    suites = {name: _load(job.function) for name, job in jobs.items()}
+    device, results, failures = harness.backend.device_name, {}, []
+    for name, (_, cases) in jobs.items():
+        rows = []
+        with progress.bar(name, len(cases[0]) if cases else None) as advance:
+            for outcome in harness.outcomes(suites[name](harness, *cases)):
+                if isinstance(outcome, Exception):
+                    failures.append(f"{name}: {outcome}")
+                else:
+                    rows.append(outcome)
+                advance()
+        if rows:
+            results[name] = summarize(rows) | ({"total": _total(rows)} if cases else {})
+            console.print(table(f"{name} on {device}", results[name]), "")
+    for failure in failures:
+        console.print(f"failed: {failure}")
+    header = {"format": FORMAT_VERSION, "device": device, "tuning": harness.tuning}
+    return header | {"limits": harness.limits, "suites": results, "failures": failures}
