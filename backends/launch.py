@@ -103,7 +103,10 @@ def _dim3(name: str, sizes: int | Sequence[int]) -> tuple[int, ...]:
 
 @dataclass(frozen=True, init=False)
 class Launch:
-    """One kernel launch. `shared_bytes` is dynamic shared memory. An empty grid is skipped."""
+    """One kernel launch. `shared_bytes` is dynamic shared memory. An empty grid is skipped.
+
+    With `early`, it may overlap the launch before it: see `await_previous_launch` in portable.h.
+    """
 
     kernel: str
     grid: Dim3
@@ -111,6 +114,7 @@ class Launch:
     arguments: tuple[Argument, ...]
     shared_bytes: int
     cluster: Dim3
+    early: bool
 
     def __init__(
         self,
@@ -121,6 +125,7 @@ class Launch:
         *,
         shared_bytes: int = 0,
         cluster: int | Sequence[int] = 1,
+        early: bool = False,
     ) -> None:
         if not isinstance(arguments, Iterable):
             raise ArgumentTypeError(f"a launch's arguments must be a sequence, got {arguments!r}")
@@ -133,6 +138,7 @@ class Launch:
             arguments=tuple(arguments),
             shared_bytes=as_integer("shared_bytes", shared_bytes),
             cluster=_dim3("cluster", cluster),
+            early=bool(early),
         )
 
     def check(self, target: Target, used: KernelResources = _NOT_YET_COMPILED) -> None:

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 from .errors import ArgumentError
 
+_SINCE_HOPPER = ("clusters", "tma", "early launch")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Target:
@@ -37,7 +39,7 @@ class Target:
 
 def cuda_features(arch: str) -> frozenset[str]:
     generation = int(arch.removeprefix("sm_").removesuffix("a"))
-    features = {"cp.async", "mma.sync", *(("clusters", "tma") if generation >= 90 else ())}
+    features = {"cp.async", "mma.sync", *(_SINCE_HOPPER * (generation >= 90))}
     return frozenset(features | {"wgmma"} if arch == "sm_90a" else features)
 
 

@@ -41,6 +41,7 @@ OPKIT_DEVICE void block_sparse(const X& x, const W& w, const Out& out, const int
   const auto* pairs = reinterpret_cast<const BlockPair*>(table + header.offset) + first;
   BlockPair pair = *pairs;
   int done = 0;
+  allow_next_launch();
   Tile tile;
   tile.accumulate(x, w, rows, columns, lesser(share, header.count - first) * kSlices, [&] {
     const Index k = Index(pair.input) * Block + done;

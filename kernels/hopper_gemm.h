@@ -49,8 +49,10 @@ class HopperGemmTile {
   OPKIT_DEVICE void run(const TensorMap& a, const TensorMap& b, const Out& out,
                         const GemmWork& work) {
     if (threadIdx.x == 32) a.prefetch(), b.prefetch();
+    allow_next_launch();
     pipe_.run(
         [&](int warp) {
+          await_previous_launch();
           each_task(work, [&](const Task& task) { produce(a, b, work, task, warp); });
         },
         [&](int index) {

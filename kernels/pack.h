@@ -38,6 +38,7 @@ OPKIT_DEVICE void pack(const Source& source, T* to, Index batches, Index lines, 
   const Index batch = item / (lines * runs), rest = item % (lines * runs);
   const Index line = Source::kAlongK ? rest / runs : rest % lines;
   const Index run = Source::kAlongK ? rest % runs : rest / lines;
+  allow_next_launch();
   if (batch >= batches) return;
 
   const auto* const from = source.data + batch * source.batch_stride + source.offset(line, 8 * run);
@@ -67,6 +68,7 @@ OPKIT_DEVICE void pack(const Source& source, T* to, Index batches, Index lines, 
     }
     store_vector(to + plane * runs * 8, part);
   }
+  if (item == 0) await_previous_launch();  // which packed the other factor meanwhile
 }
 
 }  // namespace opkit

@@ -90,6 +90,20 @@ OPKIT_DEVICE T* shared_memory() {
   return reinterpret_cast<T*>(opkit_shared);
 }
 
+// A Launch with `early` may start once each block of the one before has allowed it or ended. It
+// must await that launch's end before it touches the same memory, and before it ends itself.
+OPKIT_DEVICE void allow_next_launch() {
+#if defined(OPKIT_CUDA) && __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+OPKIT_DEVICE void await_previous_launch() {
+#if defined(OPKIT_CUDA) && __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
 // The value held by lane `lane ^ mask` of this wave. Every lane of the wave must call it.
 template <class T>
 OPKIT_DEVICE T shuffle_xor(T value, int mask) {

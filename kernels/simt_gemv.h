@@ -77,6 +77,7 @@ OPKIT_DEVICE void simt_gemv(const A& a, const B& b, const Out& out, const GemmSh
   const float* next_a = a.data + part.batch * a.batch_stride + a.offset(0, first);
   const float* next_b = b.data + part.batch * b.batch_stride + b.offset(column, first);
   Index depth = columns > 0 ? part.depth - lane_k * 4 : 0;
+  allow_next_launch();
   Tile tile;
   if (columns >= 4) {
     OPKIT_NO_UNROLL

@@ -34,6 +34,7 @@ OPKIT_DEVICE void add_splits(const Sum* partial, const Out& out, const GemmShape
     for (int i = 0; i < 4; ++i) sum.at[i] += term.at[i];
   };
 
+  await_previous_launch();
   Vector<Sum, 4> sum = {};
   for (Index split = threadIdx.y; batch < batches && split < shape.splits; split += blockDim.y) {
     add(sum, load_vector<4>(partial + ((batch * shape.splits + split) * per_layer + run) * 4));

@@ -13,6 +13,7 @@ OPKIT_DEVICE void tiled_gemm(const A& a, const B& b, const Out& out, const GemmS
   const Index top = Index(place.row) * Tile::kM, left = Index(place.column) * Tile::kN;
   const int rows = saturate(shape.m - top), columns = saturate(shape.n - left);
 
+  allow_next_launch(), await_previous_launch();
   Tile tile;
   accumulate_dense(tile, a, a.data + part.batch * a.batch_stride + a.offset(top, part.first), b,
                    b.data + part.batch * b.batch_stride + b.offset(left, part.first), rows, columns,

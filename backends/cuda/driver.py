@@ -21,6 +21,18 @@ _CUDA_13 = 13000
 _NEW_DRIVER = "install NVIDIA's driver, release 580 or later"
 
 
+class _LaunchAttribute(ctypes.Structure):
+    """CUlaunchAttribute."""
+
+    _fields_ = (("id", ctypes.c_int), ("padding", ctypes.c_int), ("value", ctypes.c_uint * 16))
+
+
+def _attribute(cu: Any, name: str, *value: int) -> _LaunchAttribute:
+    return _LaunchAttribute(
+        getattr(cu.CUlaunchAttributeID, f"CU_LAUNCH_ATTRIBUTE_{name}"), 0, value
+    )
+
+
 class _LaunchConfig(ctypes.Structure):
     """CUlaunchConfig."""
 
@@ -28,7 +40,7 @@ class _LaunchConfig(ctypes.Structure):
         ("sizes", ctypes.c_uint * 6),
         ("shared_bytes", ctypes.c_uint),
         ("stream", ctypes.c_void_p),
-        ("attributes", ctypes.c_void_p),
+        ("attributes", ctypes.POINTER(_LaunchAttribute)),
         ("attribute_count", ctypes.c_uint),
     )
 
@@ -54,12 +66,14 @@ class _CudaKernel(Kernel):
     def launcher(self, launch: Launch, arguments: int) -> Callable[[int], None]:
         backend, cu = self._backend, self._backend.cu
         config = _LaunchConfig((*launch.grid, *launch.block), launch.shared_bytes)
+        attributes = []
         if launch.cluster != (1, 1, 1):
-            config.cluster = attribute = cu.CUlaunchAttribute()
-            attribute.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
-            sizes = attribute.value.clusterDim
-            sizes.x, sizes.y, sizes.z = launch.cluster
-            config.attributes, config.attribute_count = attribute.getPtr(), 1
+            attributes.append(_attribute(cu, "CLUSTER_DIMENSION", *launch.cluster))
+        if launch.early and "early launch" in backend.target.features:
+            attributes.append(_attribute(cu, "PROGRAMMATIC_STREAM_SERIALIZATION", 1))
+        if attributes:
+            config.attributes = (_LaunchAttribute * len(attributes))(*attributes)
+            config.attribute_count = len(attributes)
         launch_kernel, as_pointer = backend.launch_kernel, ctypes.c_void_p.from_param
         packed = ctypes.byref(config), as_pointer(int(self._function)), as_pointer(arguments), None
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
@@ -77,8 +78,9 @@ class GemmJob(ABC):
         return self.main_source() + self.packing.source() + self.split.source(self.out)
 
     def launches(self) -> list[Launch]:
+        main = dataclasses.replace(self.main_launch(), early=self.packing.nbytes > 0)
         last = self.split.launches(self.target, self.index, self.out)
-        return [*self.packing.launches(self.index), self.main_launch(), *last]
+        return [*self.packing.launches(self.index), main, *last]
 
     # For kernels that take their factors by pointer, with one block for each tile.
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from ..backends.launch import Launch, Pointer
+from ..backends.launch import Argument, Launch, Pointer
 from ..backends.spec import as_dtype, ceil_div
 from ..backends.target import Target
 from .matrix import Index, Matrix
@@ -81,12 +81,13 @@ class Packing:
         )
 
     def launches(self, index: Index) -> list[Launch]:
-        launches = []
+        launches: list[Launch] = []
         for one in self._passes:
             x, to = one.source, Pointer("workspace", one.packed.offset)
             sizes = index(one.batches, x.rows, x.columns, one.runs)
+            arguments: list[Argument] = [x.argument(index), to, *sizes]
             grid = ceil_div(one.batches * x.rows * one.runs, _THREADS)
             launches.append(
-                Launch(f"pack_{x.name}", grid, _THREADS, [x.argument(index), to, *sizes])
+                Launch(f"pack_{x.name}", grid, _THREADS, arguments, early=bool(launches))
             )
         return launches

@@ -76,4 +76,5 @@ class SplitK:
         partial = Pointer("workspace", self.offset)
         arguments = partial, out.argument(index), self.shape(index), index(self.batches)[0]
         grid, shared = ceil_div(runs, width), 4 * self.dtype.itemsize * _THREADS * (helpers > 1)
-        return [Launch("add_splits", grid, (width, helpers), arguments, shared_bytes=shared)]
+        block = width, helpers
+        return [Launch("add_splits", grid, block, arguments, shared_bytes=shared, early=True)]
