@@ -12,6 +12,9 @@ from opkit.backends.registry import compiler_for
 def pytest_generate_tests(metafunc):
     if "backend" in metafunc.fixturenames:
         metafunc.parametrize("backend", opkit.available_backends(), indirect=True)
+    if "cdna" in metafunc.fixturenames:
+        names = [*MFMA_ARCHS, *{"hip"} & set(opkit.available_backends())]
+        metafunc.parametrize("cdna", names, indirect=True)
 
 
 @pytest.fixture
@@ -27,7 +30,7 @@ def cuda():
         pytest.skip(f"needs a GPU: {error.reason}")
 
 
-@pytest.fixture(params=[*MFMA_ARCHS, *{"hip"} & set(opkit.available_backends())])
+@pytest.fixture
 def cdna(request):
     """The emulation of each architecture that has MFMA, and a real card if there is one."""
     if request.param != "hip":

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
+from .mfma_tile import MfmaTile
 from .mma_tile import MmaTile
 from .tile import MatrixTile
 
-MATRIX_TILES: dict[str, type[MatrixTile]] = {"mma": MmaTile}
+MATRIX_TILES: dict[str, type[MatrixTile]] = {"mma": MmaTile, "mfma": MfmaTile}

@@ -78,11 +78,12 @@ class SimtTile(Tile):
             each = 0.25 if wide else 0.6 if route == _VIA_REGISTERS else 1
             copies += each * lines * self.k / self.threads
         instructions = 0.77 * self.k * self.sums + 1.46 * reads + 5.4 * copies + 104
+        pace = 4 if target.wave_size == 64 else 1  # such a wave runs on 16 lanes
 
         def wave(together: int) -> float:
             warps = together * self.threads // 32
-            per_scheduler = ceil_div(warps, 4)
-            issue = (per_scheduler + 0.42) * instructions
+            per_scheduler = ceil_div(together * ceil_div(self.threads, target.wave_size), 4)
+            issue = (per_scheduler + 0.42) * instructions * pace
             step = soft_max(issue, warps * (0.85 * reads + 3.3 * copies), 970 / (self.stages - 1))
             return float(steps * step + 160 + 28 * self.sums * per_scheduler)
 

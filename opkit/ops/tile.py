@@ -12,7 +12,6 @@ from ..backends.target import Target
 from ..config import Config
 from .matrix import Index, Matrix
 
-_RESERVED_SHARED_BYTES = 1024  # what the driver takes for each block
 _MAX_RESIDENT = 16
 
 
@@ -86,11 +85,14 @@ class Tile(ABC):
             or self.threads > target.threads_per_block
         ):
             return 0
-        # Each of a processor's four schedulers has a quarter of the registers, for whole warps.
-        warps = target.registers_per_processor // 4 // (32 * ceil_div(registers, 8) * 8) * 4
+        # Each of a processor's four schedulers has a quarter of the registers, for whole waves.
+        lanes = target.wave_size
+        waves = target.registers_per_processor // 4 // (lanes * ceil_div(registers, 8) * 8) * 4
+        # NVIDIA's driver takes some shared memory for each block.
+        reserved = min(1024, target.shared_bytes_per_processor - target.shared_bytes_per_block)
         return min(
-            min(32 * warps, target.threads_per_processor) // self.threads,
-            max(1, target.shared_bytes_per_processor // (shared + _RESERVED_SHARED_BYTES)),
+            min(waves, target.threads_per_processor // lanes) // ceil_div(self.threads, lanes),
+            target.shared_bytes_per_processor // (shared + reserved),
             _MAX_RESIDENT,
         )
 

@@ -1,0 +1,172 @@
+"""The matmuls with 64-lane waves and MFMA: emulated, and on an AMD card if there is one."""
+
+import collections
+import itertools
+
+import numpy as np
+import pytest
+import test_block_sparse_dot as sparse
+from amd_support import MFMA_ARCHS
+from matmul_checks import check
+from numpy.testing import assert_array_equal
+from support import VIEWS, Snippet, in_parallel
+
+import opkit
+from opkit import BlockLayout, BlockSparseDot, Float32SimtMatmul, Target, TensorSpec, XdlopsGemm
+from opkit.ops.matrix import Index, Matrix
+from opkit.ops.mfma import INSTRUCTIONS, WAVE_TILES
+from opkit.ops.mfma_tile import MfmaTile
+
+DTYPES = ["float32", "float16", "bfloat16"]
+
+
+def turn(config, dtype):
+    """A number to pick a config's layouts by. Architectures agree on it, and so share binaries."""
+    return sum(config.tile) // 4 + config.wave_tile[0] + 3 * DTYPES.index(dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_every_dense_config(cdna, dtype):
+    op = XdlopsGemm(261, 135, 77, dtype=dtype, out_dtype="float32")
+
+    def run(config):
+        i = turn(config, dtype)
+        b = ("padded", "column-major", "odd pitch")[i % 3]
+        # A little more than one tile, so that whole and ragged ones both occur.
+        sized = op.clone(m=config.tile[0] + 5, n=config.tile[1] + 7)
+        check(sized, cdna, config, VIEWS[i % 7], b, VIEWS[i // 2 % 7])
+
+    space = op.search_space(cdna.target)
+    assert {config.mfma for config in space} == {
+        x.name for x in INSTRUCTIONS if x.dtype == dtype and cdna.target.arch in x.cycles
+    }
+    assert {config.wave_tile for config in space} == set(WAVE_TILES)
+    in_parallel(run, space)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_every_sparse_config(cdna, dtype):
+    def run(shape):
+        # The last form, "sdd", takes no tile that is taller than a block.
+        form = sparse.FORMS[turn(shape, dtype) % (5 if shape.tile[0] <= 128 else 4)]
+        block = max(shape.tile if form["mode"] == "sdd" else shape.tile[1:])
+        layout = sparse.ragged_layout(block, (3, 3))
+        op = BlockSparseDot(min(shape.tile[0] + 3, 70), layout, dtype=dtype, **form)
+        sparse.check(op, cdna, {**shape, "split_k": 1})
+
+    in_parallel(run, MfmaTile.shapes(cdna.target, np.dtype(dtype)))
+
+
+def test_split_k_with_batches_scales_and_transposes(cdna):
+    options = {"trans_a": True, "trans_b": True, "batch": 2, "alpha": 0.5, "beta": 2}
+    op = XdlopsGemm(24, 40, 1000, dtype="bfloat16", **options)
+    space = [c for c in op.search_space(cdna.target) if c.split_k > 1 and c.tile == (32, 32, 32)]
+    assert len({config.split_k for config in space}) >= 3
+    in_parallel(lambda config: check(op, cdna, config), space)
+    for empty in (op.clone(k=0), op.clone(m=0)):
+        check(empty, cdna, {**space[0], "split_k": 1})
+
+
+def test_float32_is_not_rounded(cdna):
+    a, b = np.full((16, 256), 1 + 2**-12, "f4"), np.ones((256, 16), "f4")
+    op = XdlopsGemm(16, 16, 256, dtype="float32")
+    config = next(c for c in op.search_space(cdna.target) if c.tile == (16, 16, 16))
+    assert_array_equal(op(a, b, backend=cdna, config=config), 256.0625)
+
+
+def test_segments_and_blocks_that_no_tile_divides(cdna, rng):
+    op = BlockSparseDot(7, BlockLayout.from_mask(rng.random((20, 3)) < 0.7, 21), dtype="float16")
+    space = [c for c in op.search_space(cdna.target) if c.kernel == "mfma" and c.tile[0] <= 32]
+    assert any(config.split_k > 1 for config in space)
+    in_parallel(lambda c: sparse.check(op, cdna, c), [c for c in space if c.split_k > 1])
+
+
+def test_the_fma_kernels_with_64_lanes():
+    backend = opkit.get_backend("cpu", emulate="gfx942")
+    for sizes in ((70, 90, 50), (2, 70, 600)):
+        check(Float32SimtMatmul(*sizes), backend)
+    sparse.check(BlockSparseDot(9, sparse.ragged_layout(3)), backend)
+
+
+@pytest.mark.parametrize("arch", MFMA_ARCHS)
+def test_heuristics(arch, rng):
+    target = Target.parse(f"hip:{arch}")
+    for dtype, block, mode in itertools.product(DTYPES, (8, 16, 32, 128), ("dds", "sdd")):
+        layout = BlockLayout.from_mask(rng.random((1024 // block,) * 2) < 0.25, block)
+        config = BlockSparseDot(4096, layout, dtype=dtype, mode=mode).heuristics(target)
+        assert config.kernel == ("mfma" if block >= 16 else "simt")
+    # Where the table has two instructions for a tile, the one of fewer cycles for each k wins.
+    large = XdlopsGemm(4096, 4096, 4096, dtype="bfloat16").heuristics(target)
+    assert large.mfma == ("32x32x4bf16" if arch == "gfx908" else "32x32x8bf16_1k")
+    assert XdlopsGemm(1, 8192, 8192).heuristics(target).wave_tile == (4, 64)
+    assert XdlopsGemm(256, 256, 65536).heuristics(target).split_k > 1
+
+
+# Every access to LDS goes into `out`: for each thread a count, and then offset, size and direction.
+TRACED = """
+#include "opkit/matrix.h"
+static thread_local int* traces;
+template <class V> void trace(const void* at, bool writes) {
+  int* own = traces + threadIdx.x * 512;
+  own[++own[0]] = (static_cast<const char*>(at) - opkit_cpu::shared) << 8 | sizeof(V) << 1 | writes;
+}
+template <int N, class T> auto traced_load(const T* at) {
+  return trace<T[N]>(at, false), opkit::Vector<T, N>{};
+}
+template <class V> void traced_store(void* at, V) { trace<V>(at, true); }
+#define load_vector traced_load
+#define store_vector traced_store
+#include "opkit/mfma_tile.h"
+using namespace opkit;
+using Index = int;
+"""
+
+
+def served_together(size, writes):
+    """The lanes of each cycle of an access, as AMD's guides to LDS give them."""
+    if size == 16 and not writes:
+        starts = ((0, 20), (4, 16), (8, 28), (12, 24))
+        return [
+            [half + s + i for s in pair for i in range(4)] for half in (0, 32) for pair in starts
+        ]
+    return np.arange(64).reshape(-1, 128 // size).tolist()
+
+
+@pytest.mark.parametrize("dtype", DTYPES[:2])
+def test_lds_has_no_bank_conflicts(dtype):
+    backend = opkit.get_backend("cpu", emulate="gfx942")
+    factors = [Matrix.of("", TensorSpec((8, 8), dtype, strides)) for strides in ((8, 1), (1, 8))]
+    shapes = MfmaTile.shapes(backend.target, np.dtype(dtype))
+    tiles = [MfmaTile.of(shape, x, x) for shape in shapes for x in factors]
+    body = "traces = out + blockIdx.x * 256 * 512;"
+    prelude = TRACED
+    for i, tile in enumerate(tiles):
+        prelude += f"namespace t{i} {{ {tile.declaration(backend.target, Index(False))} }}"
+        body += f"""if (blockIdx.x == {i} && t < {tile.threads}) {{
+            using namespace t{i};
+            const {tile.a.factor_type()} x = {{reinterpret_cast<const {dtype}*>(in)}};
+            Tile tile;
+            accumulate_dense(tile, x, x.data, x, x.data, Tile::kM, Tile::kN, Tile::kK);
+            tile.drain(0, 0, [](auto...) {{}});
+        }}"""
+    op = Snippet(body, len(tiles) * 256 * 512, "int32", (len(tiles),), (256,), prelude)
+    traces = op.on_range(backend).reshape(len(tiles), 256, 512)
+    for tile, threads in zip(tiles, traces, strict=True):
+        accesses = collections.defaultdict(dict)
+        for thread, (count, *entries) in enumerate(threads[: tile.threads].tolist()):
+            seen = collections.Counter()
+            for entry in entries[:count]:
+                at, size, writes = entry >> 8, entry >> 1 & 127, entry & 1
+                # A thread may have a share of B and none of A, so the two are counted apart.
+                kind = (
+                    size,
+                    writes,
+                    writes and size > 4 and at >= tile.m * tile.k * tile.a.dtype.itemsize,
+                )
+                seen[kind] += 1
+                accesses[kind, seen[kind], thread // 64][thread % 64] = at
+        assert len({kind for kind, _, _ in accesses}) >= 4
+        for ((size, writes, _), _, _), places in accesses.items():
+            for lanes in served_together(size, writes):
+                words = {places[i] // 4 + j for i in lanes if i in places for j in range(size // 4)}
+                assert len({word % 32 for word in words}) == len(words), (tile, size, writes)
