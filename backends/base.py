@@ -190,6 +190,11 @@ class Backend(ForkSafe):
     cache_bytes = 0
     """The size of the last-level cache, which timing flushes between runs."""
 
+    @property
+    def torch_device(self) -> str:
+        """What torch calls this device."""
+        return f"{self.name}:{self.device}"
+
     def pool_bytes(self) -> int:
         """The memory that the allocator holds, spare included."""
         return 0

@@ -121,7 +121,9 @@ class _Torch(Kind):
         return TensorSpec(array.shape, array.dtype, array.stride(), alignment_of(array.data_ptr()))
 
     def backend(self, array: Any) -> Backend:
-        return get_backend(array.device.type, device=array.device.index or 0)
+        device = array.device
+        on_rocm = device.type == "cuda" and self._torch.version.hip
+        return get_backend("hip" if on_rocm else device.type, device=device.index or 0)
 
     def layout_fault(self, array: Any) -> str | None:
         if array.layout != self._torch.strided or array.is_nested:
@@ -158,7 +160,7 @@ class _Torch(Kind):
     def allocator(self, backend: Backend, spec: TensorSpec) -> Callable[[int], Any]:
         torch = self._torch
         empty, shape, dtype = torch.empty, spec.shape, getattr(torch, spec.dtype.name)
-        device = torch.device(backend.name, backend.device)
+        device = torch.device(backend.torch_device)
         return lambda stream: empty(shape, dtype=dtype, device=device)
 
     def to_host(self, array: Any) -> HostArray:
@@ -309,7 +311,7 @@ def stream_handle(stream: Any, backend: Backend) -> int:
             return stream.handle
         where = str(stream.backend)
     elif hasattr(stream, "cuda_stream"):
-        if (where := str(stream.device)) == str(backend):
+        if (where := str(stream.device)) == backend.torch_device:
             return int(stream.cuda_stream)
     else:
         raise ArgumentTypeError(f"stream: expected an opkit or torch stream, got {stream!r}")

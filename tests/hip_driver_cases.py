@@ -4,9 +4,11 @@ hip-python loads its library only once."""
 import gc
 import multiprocessing
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 from hip import hip
 from hip_stand_in import GLOBAL_MODE, Runtime, Status
 from numpy.testing import assert_array_equal
@@ -161,6 +163,25 @@ def test_dlpack_has_rocms_stream_numbers(card, runtime):
     for stream in (1, 2):
         with pytest.raises(BufferError, match="on ROCm"):
             out.__dlpack__(stream=stream)
+
+
+def test_a_rocm_torch_calls_the_card_cuda(card, runtime, monkeypatch):
+    class Tensor(torch.Tensor):  # host memory, which the stand-in's kernels can reach
+        device = torch.device("cuda", 0)
+
+    x, out = (torch.tensor(X).as_subclass(Tensor) for _ in range(2))
+    side = SimpleNamespace(cuda_stream=card.stream_create(), device=x.device)
+    current = {0: side.cuda_stream}.__getitem__
+    monkeypatch.setattr(torch.version, "hip", "6.3")
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", current, raising=False)
+    for stream in (None, side):
+        DOUBLE(x, out=out.zero_(), stream=stream)
+        assert not out.any(), "the host waited"
+        card.stream_synchronize(side.cuda_stream)
+        assert_array_equal(out.numpy(), 2 * X)
+    side.device = torch.device("cuda", 1)
+    with pytest.raises(ValueError, match="expected one on hip:0"):
+        DOUBLE(x, out=out, stream=side)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """The hip backend with no AMD GPU: the real hiprtc, and the driver on a stand-in runtime."""
 
 import dataclasses
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -70,3 +71,21 @@ def test_missing_packages_name_their_remedy(tmp_path):
     for name in ("amdhip64", "hiprtc"):
         (tmp_path / f"lib/lib{name}.so").touch()
     assert run_python(code, "libraries", ROCM_PATH=str(tmp_path)).count("install ROCm") == 2
+
+
+def test_the_runtime_in_torchs_wheel_is_the_one_loaded(tmp_path):
+    (tmp_path / "torch/lib").mkdir(parents=True)
+    (tmp_path / "torch/__init__.py").touch()
+    source = """int hipRuntimeGetVersion(int* version) { return 0; }
+                int hipGetDeviceCount(int* count) { return 35; }"""
+    command = ["g++", "-shared", "-fPIC", "-xc", "-", "-o", tmp_path / "torch/lib/libamdhip64.so"]
+    subprocess.run(command, input=source, text=True, check=True)
+    code = """
+        import os, sys, opkit
+        sys.path.insert(0, sys.argv[1])
+        try:
+            opkit.get_backend("hip")
+        except opkit.UnavailableError as error:
+            print(error.reason, os.environ["ROCM_PATH"])"""
+    output = run_python(code, tmp_path, ROCM_PATH="elsewhere")
+    assert output == "HIP did not start (hipErrorInsufficientDriver) elsewhere"

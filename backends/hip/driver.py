@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import dataclasses
-import importlib
+import importlib.machinery
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 from ..base import Kernel
@@ -31,6 +33,25 @@ _MAX_THREADS = 2**32 - 1  # along one axis of a grid
 
 def _text(field: bytes | str) -> str:
     return (field.decode() if isinstance(field, bytes) else field).partition("\0")[0]
+
+
+@contextlib.contextmanager
+def _torchs_runtime() -> Iterator[None]:
+    """Points hip-python to the runtime in torch's wheel, if any: two would share no streams."""
+    spec = importlib.machinery.PathFinder.find_spec("torch")
+    folder = Path(spec.origin).parent if spec and spec.origin else None
+    if not (folder and (folder / "lib/libamdhip64.so").exists()):
+        yield
+        return
+    before = os.environ.get("ROCM_PATH")
+    os.environ["ROCM_PATH"] = str(folder)
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ["ROCM_PATH"]
+        else:
+            os.environ["ROCM_PATH"] = before
 
 
 class _HipKernel(Kernel):
@@ -99,9 +120,10 @@ class HipBackend(GpuBackend):
 
     def _start(self, device: int) -> None:
         try:
-            _, version = self.hip.hipRuntimeGetVersion()
-        except (RuntimeError, OSError):
-            raise UnavailableError("there is no HIP runtime", INSTALL_ROCM) from None
+            with _torchs_runtime():
+                _, version = self.hip.hipRuntimeGetVersion()  # the first call loads the library
+        except (RuntimeError, OSError) as error:
+            raise UnavailableError(f"there is no HIP runtime ({error})", INSTALL_ROCM) from None
         status, self._devices = self.hip.hipGetDeviceCount()
         if status:
             remedy = "check rocminfo, HIP_VISIBLE_DEVICES and the permissions of /dev/kfd"
@@ -130,6 +152,10 @@ class HipBackend(GpuBackend):
     @classmethod
     def make_compiler(cls, target: Target) -> Compiler:
         return HiprtcCompiler(target)
+
+    @property
+    def torch_device(self) -> str:
+        return f"cuda:{self.device}"  # torch's ROCm builds keep CUDA's names
 
     def _direct(self, name: str) -> Callable[..., int]:
         """A runtime function with no argument conversion."""
