@@ -1,4 +1,4 @@
-// The 16-bit floats. They only hold values: arithmetic converts them to float.
+// A C++ type for each dtype. The 16-bit floats only hold values: arithmetic converts them to float.
 #pragma once
 
 #include "opkit/portable.h"
@@ -55,6 +55,10 @@ struct bfloat16 {
   OPKIT_DEVICE operator float() const { return __uint_as_float(uint32(bits) << 16); }
 };
 
+using int8 = signed char;
+using int16 = short;
+using uint8 = unsigned char;
+using uint16 = unsigned short;
 using float32 = float;
 using float64 = double;
 
@@ -62,5 +66,31 @@ template <class A, class B>
 constexpr bool kSame = false;
 template <class A>
 constexpr bool kSame<A, A> = true;
+
+template <class T>
+constexpr bool kHalf = kSame<T, float16> || kSame<T, bfloat16>;
+template <class T>
+constexpr bool kFloating = kHalf<T> || kSame<T, float> || kSame<T, double>;
+
+// A cast between any two dtypes, as NumPy's astype does it.
+template <class To, class From>
+OPKIT_DEVICE To convert(From x) {
+  if constexpr (kSame<To, From>) {
+    return x;
+  } else if constexpr (kHalf<From>) {
+    return convert<To>(float(x));
+  } else if constexpr (kSame<To, float16> && kSame<From, double>) {
+    // Rounding to an odd float first keeps the second rounding from going astray.
+    const float near = float(x);
+    const uint32 towards_zero = __float_as_uint(near) - (fabs(double(near)) > fabs(x));
+    return To(__uint_as_float(towards_zero | (near != x)));
+  } else if constexpr (kHalf<To>) {
+    return To(float(x));
+  } else if constexpr (kFloating<From> && sizeof(To) < 4 && !kSame<To, bool>) {
+    return To(int32(x));
+  } else {
+    return To(x);
+  }
+}
 
 }  // namespace opkit

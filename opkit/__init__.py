@@ -20,6 +20,7 @@ from .backends.stream import Event, Stream
 from .backends.target import Target
 from .base import Operator
 from .config import Config
+from .expression.activations import erf, gelu, relu, sigmoid, silu
 from .layout import BlockLayout
 from .operand import Operand, Verdict
 from .ops.block_sparse.dot import BlockSparseDot
@@ -64,5 +65,10 @@ __all__ = [
     "Verdict",
     "XdlopsGemm",
     "available_backends",
+    "erf",
+    "gelu",
     "get_backend",
+    "relu",
+    "sigmoid",
+    "silu",
 ]

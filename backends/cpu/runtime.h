@@ -30,13 +30,19 @@ OPKIT_MATH_1(atan) OPKIT_MATH_1(sinh) OPKIT_MATH_1(cosh) OPKIT_MATH_1(tanh) OPKI
 OPKIT_MATH_1(erfc) OPKIT_MATH_1(floor) OPKIT_MATH_1(ceil) OPKIT_MATH_1(trunc) OPKIT_MATH_1(rint)
 OPKIT_MATH_1(round) OPKIT_MATH_2(pow) OPKIT_MATH_2(fmod) OPKIT_MATH_2(fmin) OPKIT_MATH_2(fmax)
 OPKIT_MATH_2(atan2) OPKIT_MATH_2(hypot) OPKIT_MATH_2(copysign)
+OPKIT_MATH_1(asinh) OPKIT_MATH_1(acosh) OPKIT_MATH_1(atanh)
 // clang-format on
 #define fmaf __builtin_fmaf
 #define fma __builtin_fma
 #define __expf expf
 #define __logf logf
-                                inline float rsqrtf(float x) {
+                                    inline float rsqrtf(float x) {
   return 1 / sqrtf(x);
+}
+inline float __fdividef(float a, float b) { return a / b; }
+inline unsigned __umulhi(unsigned a, unsigned b) { return 1ull * a * b >> 32; }
+inline unsigned long long __umul64hi(unsigned long long a, unsigned long long b) {
+  return static_cast<unsigned __int128>(a) * b >> 64;
 }
 
 template <class A, class B>

@@ -1,0 +1,114 @@
+// The operations of traced expressions that C++ lacks or defines otherwise than NumPy. None has
+// undefined behaviour: integers wrap around, and their division by zero gives zero.
+#pragma once
+
+#include "opkit/dtypes.h"
+
+namespace opkit::expression {
+
+OPKIT_DEVICE float infinity() { return __uint_as_float(0x7f800000); }
+
+// These two keep a NaN.
+template <class T>
+OPKIT_DEVICE T maximum(T a, T b) {
+  return a > b || a != a ? a : b;
+}
+template <class T>
+OPKIT_DEVICE T minimum(T a, T b) {
+  return a < b || a != a ? a : b;
+}
+#ifdef OPKIT_CUDA
+OPKIT_DEVICE float maximum(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+OPKIT_DEVICE float minimum(float a, float b) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+#endif
+
+// Negative, zero or positive, as a is less than, equal to or greater than b.
+OPKIT_DEVICE int compare(int64 a, uint64 b) { return a < 0 || uint64(a) < b ? -1 : uint64(a) > b; }
+OPKIT_DEVICE int compare(uint64 a, int64 b) { return -compare(b, a); }
+
+template <class T>
+OPKIT_DEVICE bool is_minus_one(T x) {
+  return T(-1) < 0 && x == T(-1);
+}
+
+template <class T>
+OPKIT_DEVICE T truncated_remainder(T a, T b) {
+  if constexpr (kSame<T, float>) {
+    return fmodf(a, b);
+  } else if constexpr (kSame<T, double>) {
+    return fmod(a, b);
+  } else {
+    return b == 0 || is_minus_one(b) ? 0 : a % b;
+  }
+}
+
+template <class T>
+OPKIT_DEVICE T signed_zero(T like) {
+  return T(copysignf(0, float(like)));
+}
+
+// It has the sign of b.
+template <class T>
+OPKIT_DEVICE T remainder(T a, T b) {
+  const T rest = truncated_remainder(a, b);
+  if (rest == 0) return kFloating<T> ? signed_zero(b) : 0;
+  return (rest < 0) != (b < 0) ? rest + b : rest;
+}
+
+template <class T>
+OPKIT_DEVICE T floor_divide(T a, T b) {
+  const T rest = truncated_remainder(a, b);
+  const bool too_high = rest != 0 && (rest < 0) != (b < 0);
+  if constexpr (kFloating<T>) {
+    if (b == 0) return a / b;
+    // Flooring a / b would be wrong where it rounds up to an integer. This is nearly one.
+    const T near = (a - rest) / b - too_high;
+    const T below = kSame<T, float> ? T(floorf(near)) : T(floor(double(near)));
+    return near == 0 ? signed_zero(a / b) : below + (near - below > T(0.5));
+  } else {
+    return b == 0 ? 0 : is_minus_one(b) ? T(0 - uint64(a)) : T(a / b - too_high);
+  }
+}
+
+// Of integers. A negative exponent gives the true result, truncated.
+template <class T>
+OPKIT_DEVICE T power(T base, T exponent) {
+  if (exponent < 0) return base != 1 && base != T(-1) ? 0 : exponent & 1 ? base : 1;
+  uint64 result = 1;
+  for (uint64 factor = base; exponent; exponent >>= 1, factor *= factor) {
+    if (exponent & 1) result *= factor;
+  }
+  return T(result);
+}
+
+template <class T>
+OPKIT_DEVICE T left_shift(T a, T by) {
+  return uint64(by) < 8 * sizeof(T) ? T(uint64(a) << by) : 0;
+}
+template <class T>
+OPKIT_DEVICE T right_shift(T a, T by) {
+  return uint64(by) < 8 * sizeof(T) ? T(a >> by) : a < 0 ? T(-1) : 0;
+}
+
+OPKIT_DEVICE float logaddexp(float a, float b) {
+  return a == b ? a + 0.69314718f : maximum(a, b) + log1pf(expf(-fabsf(a - b)));
+}
+OPKIT_DEVICE double logaddexp(double a, double b) {
+  return a == b ? a + 0.6931471805599453 : maximum(a, b) + log1p(exp(-fabs(a - b)));
+}
+
+// The quick division is within two units in the last place, and has no branch.
+OPKIT_DEVICE float sigmoid(float x) { return __fdividef(1, 1 + expf(-x)); }
+OPKIT_DEVICE double sigmoid(double x) { return 1 / (1 + exp(-x)); }
+
+// erfc is exact far into the negative tail, but in float32 it would double the cost.
+OPKIT_DEVICE float gelu(float x) { return 0.5f * x * (1 + erff(x * 0.70710678f)); }
+OPKIT_DEVICE double gelu(double x) { return 0.5 * x * erfc(x * -0.7071067811865476); }
+
+}  // namespace opkit::expression
