@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import logging
 import os
 import re
@@ -11,6 +12,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from . import store
 from .errors import NotCompiledError
@@ -73,6 +75,13 @@ def gather_headers(source: str) -> tuple[str, dict[str, str]]:
     return rename(source, Path()), headers
 
 
+@functools.cache
+def own_headers() -> dict[str, str]:
+    """A short digest of each of opkit's headers."""
+    paths = sorted(_KERNELS.glob("*.h"))
+    return {f"opkit/{path.name}": store.digest(path.read_text("utf-8"))[:12] for path in paths}
+
+
 class Compiler(ABC):
     """Compiles kernel source for one target. Its methods are called from several threads."""
 
@@ -88,24 +97,35 @@ class Compiler(ABC):
     def build(self, source: str, headers: Mapping[str, str], kernels: Sequence[str]) -> Compiled:
         """Compile `source`, whose `kernels` will be launched, or raise `CompileError`."""
 
+    def origin(self, headers: Mapping[str, str]) -> dict[str, Any]:
+        """What a cache entry records, so that another machine can tell whether it has a use."""
+        used = {name: digest for name, digest in own_headers().items() if name in headers}
+        return {"target": str(self.target), "compiler": self.identity, "headers": used}
+
     def compile(self, source: str, kernels: Sequence[str]) -> Compiled:
         """`build`, unless the binary is in memory or on disk."""
         source, headers = gather_headers(source)
         kernels = sorted(set(kernels))
-        key = store.digest(self.identity, source, headers, kernels)
+        name = (
+            f"binaries/{store.digest(self.target.backend, self.identity, source, headers, kernels)}"
+        )
         what = f"{', '.join(kernels)} for {self.target}"
 
         def fetch() -> Compiled:
-            if entry := store.read(f"binaries/{key}"):
+            if entry := store.read(name):
                 _log.debug("found %s in the disk cache", what)
-                return Compiled(entry[1], {k: KernelResources(**r) for k, r in entry[0].items()})
+                store.touch(name)
+                saved = entry[0]["kernels"]
+                return Compiled(entry[1], {k: KernelResources(**r) for k, r in saved.items()})
             if os.environ.get("OPKIT_COMPILE") == "never":
                 raise NotCompiledError(f"{what} is not in {store.root()}, and OPKIT_COMPILE=never")
             start = time.perf_counter()
             built = self.build(source, headers, kernels)
             _log.info("compiled %s in %.2f s", what, time.perf_counter() - start)
-            resources = {name: dataclasses.asdict(used) for name, used in built.kernels.items()}
-            store.write(f"binaries/{key}", resources, built.binary)
+            resources = {k: dataclasses.asdict(used) for k, used in built.kernels.items()}
+            store.write(name, {"kernels": resources, "origin": self.origin(headers)}, built.binary)
             return built
 
-        return _binaries.get((store.root(), key), fetch)
+        if _binaries.peek(key := (store.root(), name)):
+            _log.debug("found %s in memory", what)
+        return _binaries.get(key, fetch)

@@ -52,27 +52,27 @@ def _backend_class(name: str) -> Any:
     return cls
 
 
-def _fault(name: str) -> str | None:
+def fault(name: str) -> UnavailableError | None:
     """Why a backend does not start. However it fails, the others must stay usable."""
     try:
         get_backend(name)
     except UnavailableError as error:
-        return str(error)
+        return error
     except Exception as error:
         _log.warning("backend %r failed to start: %r", name, error)
-        return f"backend {name!r} failed to start: {error!r}"
+        return UnavailableError(f"backend {name!r} failed to start: {error!r}", "check its driver")
     return None
 
 
 def _best_backend() -> str:
     faults = {}
     for name in _GPUS:
-        faults[name] = _fault(name)
+        faults[name] = fault(name)
         if faults[name] is None:
             return name
-    for name, fault in faults.items():
+    for name, why in faults.items():
         if _backend_class(name).has_hardware():
-            message = f"opkit is using its slow cpu backend, though there is a GPU: {fault}"
+            message = f"opkit is using its slow cpu backend, though there is a GPU: {why}"
             warnings.warn(message, RuntimeWarning, stacklevel=2)
     return "cpu"
 
@@ -103,11 +103,24 @@ def as_backend(backend: Backend | str | None, device: int = 0) -> Backend:
     return backend if isinstance(backend, Backend) else get_backend(backend, device=device)
 
 
+def backend_names() -> list[str]:
+    return [*{**_BUILT_IN, **_plug_ins()}]
+
+
 def available_backends() -> list[str]:
     """The names of the backends that can launch a kernel on this machine."""
-    return [name for name in {**_BUILT_IN, **_plug_ins()} if _fault(name) is None]
+    return [name for name in backend_names() if fault(name) is None]
 
 
 def compiler_for(target: Target) -> Compiler:
     compiler: Compiler = _backend_class(target.backend).make_compiler(target)
     return compiler
+
+
+def compiler_fault(target: Target) -> UnavailableError | None:
+    """Why nothing can be compiled for `target` here."""
+    try:
+        compiler_for(target)
+    except UnavailableError as error:
+        return error
+    return None

@@ -10,14 +10,23 @@ import hashlib
 import json
 import logging
 import os
+import re
 import warnings
 from pathlib import Path
 from typing import Any
 
+from .errors import ArgumentError
+
 FORMAT_VERSION = 1
+ENTRY_NAME = re.compile(r"(binaries|tuning/[0-9a-f]{40})/[0-9a-f]{40}")
+"""Whatever else lies in the cache's folder is not opkit's to export or to delete."""
+
+_DEFAULT_LIMIT = "1G"
+_SLACK = 16  # a process measures the cache again when it has added this fraction of the limit
 
 _log = logging.getLogger("opkit")
 _unwritable: dict[Path, object] = {}
+_room: dict[tuple[Path, int], int] = {}  # bytes until then, by folder and limit
 
 
 def digest(*parts: Any) -> str:
@@ -31,8 +40,29 @@ def root() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "opkit")
 
 
+def limit() -> int:
+    """The bytes that the binaries may take."""
+    text = os.environ.get("OPKIT_CACHE_LIMIT") or _DEFAULT_LIMIT
+    if not (found := re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([KMGT])I?)?B?", text.strip().upper())):
+        raise ArgumentError(f"OPKIT_CACHE_LIMIT: expected a size such as 500M or 2G, got {text!r}")
+    return int(float(found[1]) * 1024 ** " KMGT".index(found[2] or " "))
+
+
 def _header(body: bytes) -> bytes:
     return f"opkit {FORMAT_VERSION} {hashlib.sha256(body).hexdigest()}".encode()
+
+
+def encode(description: Any, data: bytes) -> bytes:
+    body = json.dumps(description).encode() + b"\n" + data
+    return _header(body) + b"\n" + body
+
+
+def decode(entry: bytes) -> tuple[Any, bytes] | None:
+    header, _, body = entry.partition(b"\n")
+    if header != _header(body):
+        return None
+    description, _, data = body.partition(b"\n")
+    return json.loads(description), data
 
 
 def exists(name: str) -> bool:
@@ -42,14 +72,18 @@ def exists(name: str) -> bool:
 def read(name: str) -> tuple[Any, bytes] | None:
     """The description and bytes stored under `name`, or None if they are missing or damaged."""
     try:
-        header, _, body = (root() / name).read_bytes().partition(b"\n")
+        entry = decode((root() / name).read_bytes())
     except OSError:
         return None
-    if header != _header(body):
+    if entry is None:
         _log.info("ignoring the damaged cache entry %s", name)
-        return None
-    description, _, data = body.partition(b"\n")
-    return json.loads(description), data
+    return entry
+
+
+def touch(name: str) -> None:
+    """Puts an entry last in line for eviction."""
+    with contextlib.suppress(OSError):
+        os.utime(root() / name)
 
 
 def write_whole(path: Path, data: bytes) -> None:
@@ -64,14 +98,18 @@ def write_whole(path: Path, data: bytes) -> None:
         raise
 
 
+def put(name: str, entry: bytes) -> None:
+    """Stores an encoded entry, or raises `OSError`."""
+    path = root() / name
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_whole(path, entry)
+
+
 def write(name: str, description: Any, data: bytes = b"") -> bool:
     """Whether the entry was stored."""
-    folder = root()
-    path = folder / name
-    body = json.dumps(description).encode() + b"\n" + data
+    folder, entry = root(), encode(description, data)
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_whole(path, _header(body) + b"\n" + body)
+        put(name, entry)
     except OSError as error:
         if _unwritable.setdefault(folder, error) is error:
             warnings.warn(
@@ -81,4 +119,40 @@ def write(name: str, description: Any, data: bytes = b"") -> bool:
                 stacklevel=2,
             )
         return False
+    _evict(len(entry))
     return True
+
+
+def entries(kind: str) -> dict[str, os.stat_result]:
+    """The entries under "binaries" or "tuning", by name."""
+    top, found = root(), {}
+    for folder, _, files in os.walk(top / kind):
+        prefix = Path(folder).relative_to(top).as_posix()
+        for file in files:
+            if ENTRY_NAME.fullmatch(name := f"{prefix}/{file}"):
+                with contextlib.suppress(OSError):  # another process may be evicting
+                    found[name] = os.stat(os.path.join(folder, file))
+    return found
+
+
+def _evict(added: int) -> None:
+    """Deletes the least recently used binaries. Tuning results are small and dear, so they stay."""
+    try:
+        folder, most = key = root(), limit()
+    except ArgumentError as error:
+        warnings.warn(f"{error}; nothing is evicted", RuntimeWarning, stacklevel=1)
+        return
+    _room[key] = _room.get(key, 0) - added
+    if _room[key] >= 0:
+        return
+    binaries = entries("binaries")
+    size = sum(status.st_size for status in binaries.values())
+    goal = size if size <= most else most - most // _SLACK
+    for name in sorted(binaries, key=lambda name: binaries[name].st_mtime_ns):
+        if size <= goal:
+            break
+        with contextlib.suppress(OSError):
+            (folder / name).unlink()
+            _log.info("evicted %s from the disk cache", name)
+        size -= binaries[name].st_size
+    _room[key] = min(most - size, most // _SLACK)

@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
-from .backends import store
-from .backends.errors import ArgumentError, ArgumentTypeError, OpkitError
+from . import files
+from .backends.errors import ArgumentError, ArgumentTypeError
 
 if TYPE_CHECKING:
     from .layout import BlockLayout
@@ -28,10 +28,6 @@ _CHECKSUM_BYTES = 32
 FilePath: TypeAlias = str | os.PathLike[str]
 
 
-class _FileError(OpkitError, OSError):
-    pass
-
-
 def _as_path(path: FilePath) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise ArgumentTypeError(f"path: expected a str or a Path, got {type(path).__name__}")
@@ -42,25 +38,18 @@ def save(layout: BlockLayout, path: FilePath) -> None:
     path = _as_path(path)
     header = _HEADER.pack(_MAGIC, FORMAT_VERSION, *layout.shape, layout.block, layout.blocks)
     body = header + layout.indptr.tobytes() + layout.indices.tobytes()
-    try:
-        if path.exists() and not path.is_file():  # replacing would destroy a device or a pipe
-            raise ArgumentError(f"cannot save a layout as {path}: it is not a regular file")
-        store.write_whole(Path(os.path.realpath(path)), body + hashlib.sha256(body).digest())
-    except OSError as error:
-        raise _FileError(error.errno, f"cannot save {path}: {error.strerror}") from None
+    files.save(path, body + hashlib.sha256(body).digest())
 
 
 def load(cls: type[BlockLayout], path: FilePath) -> BlockLayout:
     path = _as_path(path)
     try:
-        with path.open("rb") as file:
+        with files.doing(f"load {path}"), path.open("rb") as file:
             if (start := file.read(len(_MAGIC))) != _MAGIC:
                 what = "it is cut short" if _MAGIC.startswith(start) else "it is no layout file"
                 raise ArgumentError(what)
             # All that is there, so no size in the header decides what is allocated.
             return _parse(cls, start + file.read())
-    except OSError as error:
-        raise _FileError(error.errno, f"cannot load {path}: {error.strerror}") from None
     except ArgumentError as error:
         raise ArgumentError(f"cannot load {path}: {error}") from None
 

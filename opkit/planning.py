@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from .backends import store
 from .backends.base import Backend
-from .backends.compiler import Compiled, Compiler
+from .backends.compiler import CORES, Compiled, Compiler
 from .backends.errors import ArgumentError, UnavailableError
 from .backends.plan import Plan, compile_launches
 from .backends.target import Target
@@ -51,6 +53,16 @@ def valid(op: Operator, target: Target, config: Mapping[str, Any] | None) -> Con
             f"got {config}; the nearest is {nearest}"
         )
     return space[space.index(config)]
+
+
+@contextlib.contextmanager
+def workers() -> Iterator[ThreadPoolExecutor]:
+    """Threads to compile on. An error or an interrupt does not wait for work yet to begin."""
+    pool = ThreadPoolExecutor(CORES)
+    try:
+        yield pool
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def compile(op: Operator, compiler: Compiler, config: Config) -> Compiled:

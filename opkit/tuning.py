@@ -6,14 +6,12 @@ import logging
 import os
 import statistics
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from . import planning, progress, tuning_store
 from .backends.base import Backend
-from .backends.compiler import CORES
 from .backends.errors import (
     ArgumentError,
     CompileError,
@@ -51,23 +49,29 @@ def as_mode(tuning: Any) -> str:
     return str(mode)
 
 
-def choose(op: Operator, backend: Backend, mode: str, may_time: bool) -> Config:
-    def is_enough(report: TuningReport | None) -> bool:
-        return report is not None and (mode != "full" or report.mode == "full")
+def _serves(report: TuningReport | None, mode: str) -> bool:
+    return report is not None and (mode != "full" or report.mode == "full")
 
-    stored = tuning_store.load(op, backend)
+
+def stored(op: Operator, backend: Backend, mode: str) -> TuningReport | None:
+    """The result that spares `op` a tuning in this mode."""
+    report = tuning_store.load(op, backend)
+    return report if _serves(report, mode) else None
+
+
+def choose(op: Operator, backend: Backend, mode: str, may_time: bool) -> Config:
+    report = tuning_store.load(op, backend)
     has_work = any(operand.spec.size for operand in op.outputs)
-    if mode in ("partial", "full") and may_time and has_work and not is_enough(stored):
+    if mode in ("partial", "full") and may_time and has_work and not _serves(report, mode):
         with backend.timing_lock:  # whoever held it may have tuned this very operator
-            stored = tuning_store.load(op, backend)
-            stored = stored if is_enough(stored) else tune(op, backend, mode)
-    if stored is None and mode == "require" and has_work:
+            report = stored(op, backend, mode) or tune(op, backend, mode)
+    if report is None and mode == "require" and has_work:
         raise TuningError(
             f'tuning is "require", but {op} has no stored result for {backend.device_name}; '
             'call it once with tuning="full", or use its tune()'
         )
-    config = stored.winner if stored else planning.valid(op, backend.target, None)
-    _log.debug("%s uses the %s %s", op, "tuned" if stored else "heuristic", config)
+    config = report.winner if report else planning.valid(op, backend.target, None)
+    _log.debug("%s uses the %s %s", op, "tuned" if report else "heuristic", config)
     return config
 
 
@@ -91,8 +95,8 @@ def tune(op: Operator, backend: Backend, mode: str) -> TuningReport:
     for candidate in ranked:
         if candidate.error:
             _log.warning("%s failed with %s: %s", op, candidate.config, candidate.error)
-    stored = tuning_store.load(op, backend)
-    if mode == "full" or stored is None or stored.mode != "full":
+    _log.info("tuned %s: %s is the fastest of %d", op, report.winner, len(ranked))
+    if mode == "full" or not stored(op, backend, "full"):
         tuning_store.save(op, backend, report)
         Backend.calls.clear()
     return report
@@ -114,7 +118,7 @@ def _contest(
         finally:
             advance()
 
-    with ThreadPoolExecutor(CORES) as pool:
+    with planning.workers() as pool:
         builds = pool.map(build, space)
         rng = np.random.default_rng(0)
         trials = [Trial(op, backend, sample, rng) for sample in op.samples(rng)]

@@ -56,13 +56,18 @@ def by_speed(candidate: Candidate) -> float:
 
 # This process's own results, which must outlast a cache that cannot be written.
 _unsaved: dict[Path, Any] = {}
+_MOST_UNSAVED = 4096
+
+
+def device_of(backend: Backend) -> tuple[str, str, int]:
+    """What two devices must have in common to share results."""
+    return backend.device_name, backend.target.arch, backend.target.processors
 
 
 def _folder(op: Operator, backend: Backend) -> str:
     name = f"{type(op).__module__}.{type(op).__qualname__}"
-    device = backend.device_name, backend.target.arch, backend.target.processors
     key = json.dumps(op.tuning_key(), default=repr, sort_keys=True)
-    return f"tuning/{store.digest(name, key, device, backend.compiler.identity)}"
+    return f"tuning/{store.digest(name, key, device_of(backend), backend.compiler.identity)}"
 
 
 def _source(op: Operator, backend: Backend, config: Config) -> str:
@@ -96,7 +101,10 @@ def save(op: Operator, backend: Backend, report: TuningReport) -> None:
     name = _name(op, backend)
     rows = [vars(c) | {"config": json.loads(to_json(c.config))} for c in report.candidates]
     saved = vars(report) | {"candidates": rows, "source": _source(op, backend, report.winner)}
-    if store.write(name, saved):
-        _unsaved.pop(store.root() / name, None)
-    else:
+    headers = gather_headers(op.source(backend.target, report.winner))[1]
+    saved["origin"] = backend.compiler.origin(headers) | {"device": device_of(backend)}
+    _unsaved.pop(store.root() / name, None)
+    if not store.write(name, saved):
         _unsaved[store.root() / name] = saved, b""
+        for oldest in list(_unsaved)[:-_MOST_UNSAVED]:
+            _unsaved.pop(oldest, None)

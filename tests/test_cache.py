@@ -1,4 +1,5 @@
 import errno
+import gc
 import logging
 import os
 import threading
@@ -144,3 +145,68 @@ def test_an_entry_of_format_1_still_opens(cold_cache):
     checksum = b"5256e6b8152ce1eb74cc46a50b99fa86a0934b924b9c75f3cab8dab82d799811"
     (cold_cache / "entry").write_bytes(b"opkit 1 " + checksum + b'\n{"a": 1}\nbytes\n')
     assert store.read("entry") == ({"a": 1}, b"bytes\n")
+
+
+class Echo(opkit.Compiler):
+    """Its binaries are 10 kB, and cost no time."""
+
+    identity = "echo"
+
+    def build(self, source, headers, kernels):
+        return opkit.Compiled(source.encode() * 10_000, {})
+
+
+def test_the_least_recently_used_binaries_are_evicted(cold_cache, monkeypatch, caplog):
+    monkeypatch.setenv("OPKIT_CACHE_LIMIT", "35 kB")
+    echo, result = Echo(opkit.Target.parse("cpu")), f"tuning/{'0' * 40}/{'0' * 40}"
+    store.write(result, {}, bytes(50_000))
+    (cold_cache / "binaries").mkdir()
+    (cold_cache / "binaries/notes.txt").write_bytes(bytes(50_000))
+    for source in "abcade":
+        for name, status in store.entries("binaries").items():  # the clock may be coarse
+            os.utime(cold_cache / name, (0, status.st_mtime - 10))
+        compiler._binaries.clear()
+        with caplog.at_level(logging.INFO, "opkit"):
+            echo.compile(source, [])
+    assert {store.read(name)[1][:1] for name in store.entries("binaries")} == {b"a", b"d", b"e"}
+    assert caplog.text.count("evicted") == 2
+    assert store.read(result) and (cold_cache / "binaries/notes.txt").exists()
+
+
+def test_a_bad_limit_is_a_warning_to_a_call(cold_cache, monkeypatch):
+    monkeypatch.setenv("OPKIT_CACHE_LIMIT", "lots")
+    with pytest.warns(RuntimeWarning, match="OPKIT_CACHE_LIMIT: expected a size"):
+        Echo(opkit.Target.parse("cpu")).compile("a", [])
+    assert len(store.entries("binaries")) == 1
+
+
+def test_the_log_tells_each_compile_hit_and_choice(backend, cold_cache, caplog):
+    with caplog.at_level(logging.DEBUG, "opkit"):
+        Scale(64).prepare(backend)
+        Scale(63).prepare(backend)
+        forget(backend)
+        Scale(64).prepare(backend)
+    assert all("uses the heuristic Config(threads=64" in line for line in caplog.messages[::2])
+    assert [line.replace(str(backend.target), "it")[:25] for line in caplog.messages[1::2]] == [
+        "compiled scale for it in ",
+        "found scale for it in mem",
+        "found scale for it in the",
+    ]
+
+
+def test_memory_stays_bounded_over_ever_new_shapes(backend, monkeypatch):
+    """With small caches, a few hundred shapes show whatever would grow over 100,000."""
+    backend.trim()
+    for memo in backend.calls, backend.plans:
+        monkeypatch.setattr(memo, "_limit", 16)
+    x = backend.empty(1000, "f4")
+
+    def held_after(sizes):
+        for n in sizes:
+            Scale(n)(x[:n])
+        gc.collect()
+        return len(gc.get_objects()), backend.memory_stats().in_use
+
+    first, second = held_after(range(1, 100)), held_after(range(100, 500))
+    assert second[0] - first[0] < 100
+    assert second[1] == first[1]

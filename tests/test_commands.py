@@ -1,6 +1,10 @@
 import io
+import itertools
 import json
+import os
 import runpy
+import signal
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -9,10 +13,18 @@ import torch
 from rich.console import Console
 
 import opkit
+from opkit import tuning
 from opkit.bench import dense, harness, report, sparse
-from opkit.cli import main
+from opkit.cli import _parser, main, operators
 
 ROOT = Path(__file__).parents[1]
+
+
+def run_json(capsys, *arguments, status=0):
+    """The JSON, and the text for people."""
+    assert main([*map(str, arguments), "--json"]) == status
+    out, err = capsys.readouterr()
+    return json.loads(out), err
 
 
 def test_demo(backend, monkeypatch, capsys):
@@ -27,6 +39,150 @@ def test_errors_are_one_line(monkeypatch, capsys):
     monkeypatch.setenv("OPKIT_BACKEND", "nonesuch")
     assert main(["demo"]) == 1
     assert capsys.readouterr().err.startswith("opkit: there is no backend called 'nonesuch'")
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("tune Gem", "expected one of XdlopsGemm"),
+        ("tune nowhere:Op", "cannot load nowhere:Op"),
+        ("tune support:GUARD", "expected an Operator"),
+        ("tune support:Scale", "missing 1 required positional argument: 'n'"),
+        ("tune support:Scale -n 8", "-n is not for Scale; use --set"),
+        ("tune XdlopsGemm -m 8 -n 8", "-m needs all of -m, -n and -k"),
+        ("tune XdlopsGemm -m 8 -n 8 -k 8 --dtype int8", "dtype: expected one of"),
+        ("tune Float32SimtMatmul -m 8 -n 8 -k 8 --dtype float16", "has no field 'dtype'"),
+        ("tune XdlopsGemm --shapes none.csv", "cannot read none.csv: No such file"),
+        ("tune XdlopsGemm --shapes none.csv --trans-b", "--trans-b cannot go with --shapes"),
+        ("tune BlockSparseDot -m 8 -n 40 -k 32 --density 0.5", "multiples of the block size 32"),
+        ("compile support:Scale --set n=8 --target cpu --config {}", "the nearest is"),
+        ("bench launch -m 8 -n 8 -k 8", "the suite launch takes no shapes"),
+        ("bench --masks text", "expected masks saved by numpy.savez"),
+        ("bench --masks weights.npz", "'w' is no mask"),
+        ("bench --plot speed.doc", "ends in .png"),
+        ("bench --load text", "expected the JSON of `opkit bench`"),
+        ("cache export out.zip", "nothing to export"),
+        ("cache import text", "damaged, or no export"),
+    ],
+)
+def test_bad_input_is_named(line, message, cold_cache, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    Path("text").write_text("some text")
+    np.savez("weights.npz", w=[[0.5]])
+    assert main(line.split()) == 1
+    error = capsys.readouterr().err
+    assert message in error and error.count("\n") == 1
+    assert sorted(os.listdir()) == ["text", "weights.npz"]
+
+
+def test_info_gives_devices_or_a_reason_and_a_remedy(capsys):
+    info, text = run_json(capsys, "info")
+    usable = [backend["name"] for backend in info["backends"] if backend["devices"]]
+    assert usable == opkit.available_backends()
+    assert info["default_backend"] == opkit.get_backend().name
+    for backend in info["backends"]:
+        told = [d["name"] for d in backend["devices"]] or [backend["reason"], backend["remedy"]]
+        assert all(words in text for words in told)
+
+
+def test_flags_make_every_combination():
+    def chosen(line):
+        return operators.chosen(_parser().parse_args(["tune", *line.split()]))
+
+    assert chosen("XdlopsGemm -m 1 2 1 -n 3 -k 4 --trans-a --column-major --set batch=5") == [
+        opkit.XdlopsGemm(3, m, 4, trans_b=True, batch=5) for m in (1, 2)
+    ]
+    ops = chosen(
+        "BlockSparseDot -m 5 -n 8 -k 16 --density 1 --block 8 --set mode=dds --set mode=sdd"
+    )
+    layout = opkit.BlockLayout.from_mask([[1, 1]], 8)
+    assert ops == [
+        opkit.BlockSparseDot(5, layout, transpose=True),
+        ops[0].clone(mode="sdd", transpose=False),
+    ]
+
+
+def test_tune_resumes_and_its_results_travel(backend, cold_cache, tmp_path, monkeypatch, capsys):
+    line = f"tune support:Scale --set n=8 --set n=9 --backend {backend.name}".split()
+    race, races = tuning._race, itertools.count()
+    monkeypatch.setattr(
+        tuning,
+        "_race",
+        lambda *a: signal.raise_signal(signal.SIGINT) if next(races) == 1 else race(*a),
+    )
+    assert main(line) == 130
+    assert "1 of 2 are stored" in capsys.readouterr().out
+
+    def statuses(*flags):
+        return [row["status"] for row in run_json(capsys, *line, *flags)[0]["results"]]
+
+    assert statuses() == ["stored", "tuned"]
+    assert statuses("--force") == ["tuned", "tuned"]
+
+    shown, text = run_json(capsys, "cache", "show")
+    assert shown["binaries"]["targets"] == {str(backend.target): 2}
+    assert "Scale(n=9" in text
+    everything = {"binaries": 2, "tuning": 2}
+    assert run_json(capsys, "cache", "export", cold_cache / "all.zip")[0] == everything
+    assert run_json(capsys, "cache", "clear", "--only", "tuning")[0] == {"binaries": 0, "tuning": 2}
+    run_json(capsys, "cache", "clear")
+    assert [path.name for path in cold_cache.rglob("*") if path.is_file()] == ["all.zip"]
+
+    monkeypatch.setenv("OPKIT_CACHE_DIR", str(tmp_path / "another machine"))
+    monkeypatch.setenv("OPKIT_COMPILE", "never")
+    assert "2 added" in run_json(capsys, "cache", "import", cold_cache / "all.zip")[1]
+    assert statuses() == ["stored", "stored"]
+    assert "uses the tuned" in run_json(capsys, *line, "-v")[1]
+
+    results, _ = run_json(capsys, *line, "--set", "prelude=//new", "--set", "prelude=", status=1)
+    assert (len(results["failures"]), len(results["results"])) == (2, 2)
+
+
+def test_tune_refuses_a_cache_that_would_lose_its_work(cold_cache, capsys):
+    cold_cache.write_text("a file, where the folder should be")
+    assert main(["tune", "support:Scale", "--set", "n=8"]) == 1
+    assert "cannot store results in" in capsys.readouterr().err
+
+
+def test_compile_saves_all_that_it_takes_to_build_again(tmp_path, capsys):
+    pytest.importorskip("cuda.bindings")
+    flags = (
+        "--set",
+        "n=8",
+        "--set",
+        'flaws=["syntax"]',
+        "--set",
+        'prelude=#include "opkit/dtypes.h"',
+    )
+    line = "compile", "support:Scale", *flags, "--target", "cuda:sm_80", "--all-configs"
+    report, text = run_json(capsys, *line, "-o", tmp_path / "new", status=1)
+    first, second = report["results"]
+    assert first["kernels"]["scale"]["registers"] > 0 and "registers" in text
+    assert second["kernels"]["scale"]["block"] == [128, 1, 1]
+    assert Path(first["binary"]).read_bytes().startswith(b"\x7fELF")
+    assert "__global__ void scale" in Path(first["source"]).read_text()
+    assert (tmp_path / "new/include/opkit/portable.h").exists()
+    assert "undeclared" in report["failures"][0]
+
+
+def test_saved_results_are_shown_and_drawn_with_no_gpu(tmp_path, capsys):
+    pytest.importorskip("matplotlib")
+    row = {"case": "$a_$", "opkit_us": 1.0, "speedup": 2.0}
+    suites = {
+        "bars": [row],
+        "many": [row] * 100,
+        "densities": [row | {"block": 16, "density": density} for density in (0.1, 0.5)],
+        "no peer": [{"case": "cold", "total_ms": 3.0}],
+    }
+    saved = {name: {"rows": rows, "geometric_mean": {}} for name, rows in suites.items()}
+    (tmp_path / "run.json").write_text(json.dumps({"format": 1, "device": "GPU", "suites": saved}))
+    _, text = run_json(
+        capsys, "bench", "--load", tmp_path / "run.json", "--plot", tmp_path / "a.svg"
+    )
+    assert "no peer on GPU" in text
+    image = (tmp_path / "a.svg").read_text()
+    assert all(label in image for label in ("$a_$", "slowest first", "block 16", "total ms"))
 
 
 @pytest.fixture
@@ -50,12 +206,6 @@ def test_bench_rows_make_a_table_and_json(bench):
     console = Console(file=io.StringIO(), width=160)
     console.print(report.table("both", suite))
     assert "8x8x8 a @ b.T" in console.file.getvalue()
-
-
-def run_json(capsys, *arguments, status=0):
-    assert main([*map(str, arguments), "--json"]) == status
-    out, err = capsys.readouterr()
-    return json.loads(out), err
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import statistics
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent import futures
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,6 @@ import torch
 
 from .. import planning, tuning
 from ..backends.base import Backend
-from ..backends.compiler import CORES
 from ..backends.errors import OpkitError
 from ..base import Operator
 from ..config import Config
@@ -71,10 +70,8 @@ class Harness:
 
     def precompile(self, ops: Iterable[Operator]) -> None:
         """Builds the untuned kernels on every core. Any error is left for the op's own contest."""
-        target = self.backend.target
-        with ThreadPoolExecutor(CORES) as pool:
-            for op in ops:
-                pool.submit(op.compile, target)
+        with planning.workers() as pool:
+            futures.wait([pool.submit(op.compile, self.backend.target) for op in ops])
 
     @staticmethod
     def outcomes(rows: Iterable[Row]) -> Iterator[Row | Exception]:

@@ -61,7 +61,7 @@ def _cell(value: Any) -> str:
 
 def table(name: str, suite: dict[str, Any]) -> Table:
     columns = [key for key, value in suite["rows"][0].items() if not isinstance(value, dict)]
-    shown = Table(title=name, title_justify="left", box=None)
+    shown = Table(title=name, title_justify="left", min_width=len(name), box=None)
     for key in columns:
         shown.add_column(key.replace("_", "\n"), justify="left" if key == "case" else "right")
     means = [{"case": "geometric mean", **suite["geometric_mean"]}] * bool(suite["geometric_mean"])

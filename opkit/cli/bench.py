@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import argparse
 import json
+from pathlib import Path
 from typing import Any
 
 from rich.console import Console
 
-from ..backends.errors import ArgumentError, OpkitError
-from ..bench import report
-from . import problems
+from .. import files
+from ..backends.errors import ArgumentError
+from ..bench import plot, report
+from . import output, problems
 
 _MASK_ROWS = 8192
 
@@ -22,29 +24,31 @@ def _suite(name: str) -> str:
 
 
 def add_parser(commands: Any) -> None:
-    parser = commands.add_parser("bench", help="time opkit beside its peers on an NVIDIA GPU")
-    parser.set_defaults(run=run)
+    about = "time opkit beside its peers on an NVIDIA GPU, on the suites or on your own shapes"
+    example = "bench dense-bfloat16 --shapes shapes.csv --tuning none --plot speed.png"
+    parser = output.add_command(commands, "bench", run, about, example)
     names = ", ".join(report.SUITES)
     parser.add_argument("suites", nargs="*", type=_suite, help=f"any of {names} (default: all)")
-    parser.add_argument("--device", type=int, default=0, help="the GPU's index (default: 0)")
+    output.add_device(parser)
     parser.add_argument(
         "--tuning",
         choices=("none", "partial", "full"),
         default="full",
         help="how much of each search space to time (default: full)",
     )
-    parser.add_argument(
-        "--json", action="store_true", help="print JSON, and move the tables to standard error"
-    )
+    add = parser.add_argument
+    add("--plot", type=Path, metavar="FILE", help="draw the results as .png, .svg or .pdf")
+    add("--load", type=Path, metavar="FILE.json", help="show what --json printed; needs no GPU")
     problems.add_flags(parser)
 
 
 def _jobs(arguments: argparse.Namespace) -> dict[str, report.Job]:
-    if arguments.masks:
-        masks = problems.masks(arguments)
+    if masks := problems.masks(arguments):
         jobs = {name: report.Job(report.SUITES[name]) for name in arguments.suites}
         for m in arguments.m or [_MASK_ROWS]:
-            jobs[f"masks, {m} rows"] = report.Job("sparse.masks", (masks, m, arguments.block))
+            jobs[f"masks, {m} rows"] = report.Job(
+                "sparse.masks", (masks, m, problems.block(arguments))
+            )
         return jobs
     if not (shapes := problems.shapes(arguments)):
         return {name: report.Job(report.SUITES[name]) for name in arguments.suites or report.SUITES}
@@ -54,13 +58,35 @@ def _jobs(arguments: argparse.Namespace) -> dict[str, report.Job]:
     return {name: report.Job(report.SUITES[name], (shapes,)) for name in arguments.suites or dense}
 
 
+def _load(arguments: argparse.Namespace, console: Console) -> dict[str, Any]:
+    problems.refuse(arguments, problems.FLAGS, "cannot go with --load")
+    path = arguments.load
+    with files.doing(f"read {path}"):
+        text = path.read_bytes()
+    try:
+        results: dict[str, Any] = json.loads(text)
+        if results["format"] != report.FORMAT_VERSION:
+            raise ValueError(f"its format is {results['format']}, not {report.FORMAT_VERSION}")
+        suites = {name: results["suites"][name] for name in arguments.suites or results["suites"]}
+        for name, suite in suites.items():
+            console.print(report.table(f"{name} on {results['device']}", suite), "")
+    except (LookupError, TypeError, ValueError) as error:
+        cause = f"it has no {error}" if isinstance(error, KeyError) else error
+        raise ArgumentError(f"{path}: expected the JSON of `opkit bench`, but {cause}") from None
+    return results | {"suites": suites}
+
+
 def run(arguments: argparse.Namespace) -> None:
-    console = Console(stderr=arguments.json, markup=False, emoji=False, highlight=False)
-    if not console.is_terminal:
-        console.width = 200  # a file has no edge to wrap at
-    jobs = _jobs(arguments)
-    results = report.run(jobs, report.open_harness(arguments.device, arguments.tuning), console)
-    if arguments.json:
-        print(json.dumps(results, indent=1))
-    if failures := results["failures"]:
-        raise OpkitError(f"{len(failures)} of the cases failed, the first with: {failures[0]}")
+    console = output.console(arguments)
+    if arguments.plot:
+        plot.check(arguments.plot)
+    if arguments.load:
+        results = _load(arguments, console)
+    else:
+        jobs = _jobs(arguments)
+        results = report.run(jobs, report.open_harness(arguments.device, arguments.tuning), console)
+    try:
+        output.finish(arguments, results)
+    finally:  # after the JSON, which a fault here must not cost
+        if arguments.plot and results["suites"]:
+            plot.save(results, arguments.plot)

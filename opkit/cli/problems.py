@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import itertools
 import sys
 import zipfile
@@ -11,16 +12,29 @@ from pathlib import Path
 
 import numpy as np
 
+from .. import files
 from ..backends.errors import ArgumentError
 from ..backends.spec import HostArray
 from . import shape_file
 from .shape_file import Shape
+
+MASK_FLAGS = "masks density block"
+FLAGS = f"m n k trans_a trans_b shapes column_major {MASK_FLAGS}"
+
+_BLOCK = 32
 
 
 def positive(text: str) -> int:
     if not (text.isdecimal() and int(text)):
         raise argparse.ArgumentTypeError(f"expected a whole number above 0, got {text!r}")
     return int(text)
+
+
+def _fraction(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) <= 1:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"expected a number above 0 and up to 1, got {text!r}")
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -41,7 +55,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--column-major", action="store_true", help="the shapes are in BLAS's terms: swap a and b")
     add = parser.add_argument_group("masks", "x @ W.T for each W, with -m rows of x").add_argument
     add("--masks", type=Path, metavar="FILE.npz", help="named masks of (outputs, inputs) blocks")
-    add("--block", type=positive, default=32, help="the side of a block (default: 32)")
+    add("--density", type=_fraction, help="or a random W of (-n, -k) with this share of its blocks")
+    add("--block", type=positive, help=f"the side of a block (default: {_BLOCK})")
 
 
 def refuse(arguments: argparse.Namespace, names: str, why: str) -> None:
@@ -68,14 +83,32 @@ def shapes(arguments: argparse.Namespace) -> list[Shape]:
     return list(dict.fromkeys(map(Shape.swapped, found) if arguments.column_major else found))
 
 
+def block(arguments: argparse.Namespace) -> int:
+    return arguments.block or _BLOCK
+
+
 def masks(arguments: argparse.Namespace) -> dict[str, HostArray]:
-    refuse(arguments, "n k trans_a trans_b shapes column_major", "cannot go with --masks")
-    path = arguments.masks
+    """The masks that were asked for, if any, by name."""
+    if not (arguments.masks or arguments.density):
+        refuse(arguments, "block", "needs --masks or --density")
+        return {}
+    refuse(arguments, "trans_a trans_b shapes column_major", "is for dense matmuls, not for masks")
+    if arguments.masks:
+        refuse(arguments, "n k density", "cannot go with --masks")
+        return _read_masks(arguments.masks)
+    side, found = block(arguments), {}
+    if not (arguments.n and arguments.k) or any(x % side for x in arguments.n + arguments.k):
+        raise ArgumentError(f"--density needs -n and -k, as multiples of the block size {side}")
+    for n, k in itertools.product(arguments.n, arguments.k):
+        draws = np.random.default_rng(0).random((n // side, k // side))
+        found[f"{n}x{k}, density {arguments.density}"] = draws < arguments.density
+    return found
+
+
+def _read_masks(path: Path) -> dict[str, HostArray]:
     try:
-        with path.open("rb") as file:
+        with files.doing(f"read {path}"), path.open("rb") as file:
             found = dict(np.lib.npyio.NpzFile(file))
-    except OSError as error:
-        raise ArgumentError(f"cannot read {path}: {error.strerror}") from None
     except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise ArgumentError(f"{path}: expected masks saved by numpy.savez ({error})") from None
     if not found:

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from .. import files
 from ..backends.errors import ArgumentError
 
 _SIZES = ("m", "n", "k")
@@ -17,6 +18,7 @@ _FLAGS = {
 }
 # One or two zeros after a point or comma are decimals. Three might be thousands.
 _WHOLE = re.compile(r"\+?(\d{1,18}|\d{1,3}(?:[\s_'\u2019]\d{3}){1,5})(?:[.,]00?)?")
+_EXPONENT = re.compile(r"(\d)[.,](\d{1,18})[eE]\+?(\d\d?)")
 
 
 class Shape(NamedTuple):
@@ -35,7 +37,7 @@ _COLUMNS = {field.replace("_", ""): field for field in Shape._fields}
 
 
 def _column(heading: str) -> str | None:
-    return _COLUMNS.get(re.sub(r"[\W_]", "", heading.lower()))
+    return _COLUMNS.get(re.sub(r"[^\w\0]|_", "", heading.lower()))  # a NUL means UTF-16
 
 
 def _rows(lines: Sequence[str], delimiter: str) -> Iterator[tuple[int, list[str]]]:
@@ -63,9 +65,19 @@ def _table(lines: Sequence[str]) -> list[tuple[int, list[str]]]:
     )
 
 
+def _digits(text: str) -> str | None:
+    if whole := _WHOLE.fullmatch(text):
+        return re.sub(r"\D", "", whole[1])
+    # 1.024E+03 shows every digit. 1.05E+06 is what a spreadsheet has rounded.
+    if found := _EXPONENT.fullmatch(text):
+        first, decimals, power = found[1], found[2], int(found[3])
+        if len(decimals.rstrip("0")) <= power <= len(decimals):
+            return first + decimals[:power]
+    return None
+
+
 def _value(column: str, text: str) -> int:
-    whole = _WHOLE.fullmatch(text)
-    digits = re.sub(r"\D", "", whole[1]) if whole else None
+    digits = _digits(text)
     if column not in _SIZES:
         if (flag := _FLAGS.get(digits or text.lower())) is None:
             raise ArgumentError(f"{column} is {text!r:.40}; write 0 or 1, or N or T")
@@ -83,6 +95,8 @@ def _shape(header: Sequence[str], cells: Sequence[str]) -> Shape:
         raise ArgumentError(
             "it has more values than the header has names; write numbers with no separators"
         )
+    if any(cell.lower().rstrip(":") in ("total", "sum") for cell in cells):
+        raise ArgumentError("it looks like a sum of the rows, not a shape; remove or rename it")
     padded = [*cells, *[""] * len(header)]
     pairs = zip(map(_column, header), padded, strict=False)
     values = {column: _value(column, text) for column, text in pairs if column}
@@ -110,9 +124,7 @@ def _parse(lines: Sequence[str]) -> tuple[list[Shape], list[str]]:
 def read(path: Path) -> tuple[list[Shape], list[str]]:
     """The shapes in a file, and the headings of the columns that were not read."""
     try:
-        with path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
+        with files.doing(f"read {path}"), path.open(encoding="utf-8-sig", errors="replace") as file:
             return _parse(file.readlines())
-    except OSError as error:
-        raise ArgumentError(f"cannot read {path}: {error.strerror}") from None
     except ArgumentError as error:
         raise ArgumentError(f"{path}: {error}") from None

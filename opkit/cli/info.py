@@ -1,0 +1,84 @@
+"""`opkit info`: what can run here, and what to do about the rest."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import platform
+from typing import Any
+
+from .. import __version__
+from ..backends import registry, store
+from ..backends.errors import OpkitError, UnavailableError
+from ..backends.target import TARGETS
+from . import output
+
+_MOST_DEVICES = 64  # a plug-in may take any index
+
+
+def add_parser(commands: Any) -> None:
+    about = "list the backends and devices, and the remedy for each that is missing"
+    output.add_command(commands, "info", run, about, "info --json")
+
+
+def _devices(name: str) -> list[dict[str, Any]]:
+    found = []
+    for index in range(_MOST_DEVICES):
+        try:
+            backend = registry.get_backend(name, device=index)
+        except OpkitError:
+            break
+        target = backend.target
+        found.append(
+            {"index": index, "name": backend.device_name, "target": str(target)}
+            | {"processors": target.processors, "features": sorted(target.features)}
+        )
+    return found
+
+
+def _status(error: UnavailableError | None) -> dict[str, Any]:
+    why = {"reason": error.reason, "remedy": error.remedy} if error else {}
+    return {"available": error is None, **why}
+
+
+def _backend(name: str) -> dict[str, Any]:
+    fault = registry.fault(name)
+    found = {"name": name, **_status(fault), "devices": [] if fault else _devices(name)}
+    if targets := [target for target in TARGETS.values() if target.backend == name]:
+        fault = registry.compiler_fault(targets[0])
+        found["compiler"] = _status(fault) | {"targets": [*map(str, targets)]}
+    return found
+
+
+def _lines(backend: dict[str, Any]) -> list[str]:
+    lines = [
+        "device {index}: {name} ({target}, {processors} processors)".format_map(device)
+        for device in backend["devices"]
+    ]
+    if not backend["available"]:
+        lines += [f"cannot run: {backend['reason']}", f"remedy: {backend['remedy']}"]
+    if compiler := backend.get("compiler"):
+        if compiler["available"]:
+            lines.append(f"compiles for {', '.join(compiler['targets'])}")
+        elif compiler["reason"] != backend.get("reason"):
+            lines += [f"cannot compile: {compiler['reason']}", f"remedy: {compiler['remedy']}"]
+    return lines
+
+
+def run(arguments: argparse.Namespace) -> None:
+    backends = [_backend(name) for name in registry.backend_names()]
+    settings = {name: os.environ[name] for name in sorted(os.environ) if name.startswith("OPKIT_")}
+    console = output.console(arguments)
+    console.print(f"opkit {__version__} on Python {platform.python_version()}")
+    for backend in backends:
+        console.print(backend["name"], *_lines(backend), sep="\n  ", soft_wrap=True)
+    try:
+        default = registry.get_backend().name
+        console.print(f"default backend: {default}")
+    except OpkitError as error:
+        default = None
+        console.print(f"no default backend: {error}")
+    console.print(f"cache: {store.root()}", *map("=".join, settings.items()), sep="\n")
+    result = {"opkit": __version__, "python": platform.python_version(), "backends": backends}
+    places = {"default_backend": default, "cache": str(store.root()), "settings": settings}
+    output.finish(arguments, result | places)
