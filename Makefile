@@ -41,7 +41,7 @@ $(VENV)/.hip: $(VENV)/.base
 	@touch $@
 
 $(VENV)/.test: $(VENV)/.base
-	$(BIN)/pip install -q -e '.[test,plot]' torch==2.13.0
+	$(BIN)/pip install -q -e '.[test,plot]' torch==2.13.0 jax==0.10.2
 	@touch $@
 
 $(VENV)/.lint: $(VENV)/.test

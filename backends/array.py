@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
-from . import dlpack
+from . import cuda_array, dlpack
 from .errors import ArgumentError, ArgumentTypeError
 from .memory import Allocation
 from .spec import DType, HostArray, TensorSpec, alignment_of
@@ -31,6 +31,8 @@ class DeviceArray:
 
     Slicing and `.T` give views. Work on one array is ordered across streams with no host wait.
     """
+
+    read_only = False  # only a call's view of another library's array can be
 
     def __init__(
         self, backend: Backend, allocation: Allocation, pointer: int, spec: TensorSpec
@@ -138,6 +140,16 @@ class DeviceArray:
         if self.spec.size:
             self.backend.copy(to, source, self.spec.nbytes, 0)
             self.backend.stream_synchronize(0)
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        if self.backend.dlpack_device_type != dlpack.CUDA:
+            raise AttributeError(f"an array on {self.backend} has no __cuda_array_interface__")
+        if any(stride < 0 for stride in self.spec.strides):
+            raise BufferError("a view with a negative stride can only be exported by DLPack")
+        self.allocation.lend(0)  # the stream that the interface names
+        self.allocation.lend(None)  # the consumer may go on to use any other
+        return cuda_array.export(self.pointer, self.spec)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return self.backend.dlpack_device_type, self.backend.device

@@ -203,6 +203,11 @@ class Backend(ForkSafe):
         """Give the allocator's spare memory back to the system."""
         return
 
+    def event_is_done(self, event: int) -> bool:
+        """Whether the work before `event` is done. A backend that cannot tell waits for it."""
+        self.event_synchronize(event)
+        return True
+
     def is_capturing(self, stream: int) -> bool:
         """Whether work on `stream` goes into a graph instead of running."""
         return False

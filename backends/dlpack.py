@@ -1,6 +1,6 @@
-"""DLPack capsules for device memory.
+"""DLPack capsules for device memory, written and read.
 
-NumPy builds the capsule, from an array that claims the device's address and is never read; the
+NumPy builds a new capsule, from an array that claims the device's address and is never read; the
 device and dtype are then corrected. So the deleter is NumPy's C code, safe on any thread.
 """
 
@@ -11,7 +11,20 @@ from typing import Any
 
 import numpy as np
 
-from .spec import HostArray, TensorSpec
+from .errors import ArgumentError, ArgumentTypeError
+from .spec import HostArray, TensorSpec, alignment_of
+
+CUDA = 2
+# By device type: the backend, and the number of the default stream if there are streams.
+# Pinned memory counts as the host's, and managed memory as the GPU's.
+_DEVICES = {
+    1: ("cpu", None),
+    CUDA: ("cuda", 1),
+    3: ("cpu", None),
+    10: ("hip", 0),
+    11: ("cpu", None),
+    13: ("cuda", 1),
+}
 
 
 class _Tensor(ctypes.Structure):
@@ -21,11 +34,32 @@ class _Tensor(ctypes.Structure):
         ("device", ctypes.c_int32),
         ("ndim", ctypes.c_int32),
         ("type_code", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+        ("lanes", ctypes.c_uint16),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("strides", ctypes.POINTER(ctypes.c_int64)),
+        ("byte_offset", ctypes.c_uint64),
     )
 
 
-_VERSIONED_HEADER_BYTES = 32
+class _Header(ctypes.Structure):
+    """What a versioned capsule has before its tensor."""
+
+    _fields_ = (
+        ("major", ctypes.c_uint32),
+        ("minor", ctypes.c_uint32),
+        ("context", ctypes.c_void_p),
+        ("deleter", ctypes.c_void_p),
+        ("flags", ctypes.c_uint64),
+    )
+
+
+_READ_ONLY_OR_COPIED = 0b11  # a write to a copy would be lost
 _TYPE_CODES = {"i": 0, "u": 1, "f": 2, "V": 4, "b": 6}  # by NumPy's kind; "V" is bfloat16
+_TYPE_NAMES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
+_is_capsule = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_IsValid", ctypes.pythonapi)
+)
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
@@ -58,8 +92,49 @@ def export(
     array = stand_in(owner, pointer, spec)
     capsule = array.__dlpack__(max_version=(1, 0) if versioned else None)
     address = _capsule_pointer(capsule, b"dltensor_versioned" if versioned else b"dltensor")
-    tensor = _Tensor.from_address(address + versioned * _VERSIONED_HEADER_BYTES)
+    tensor = _Tensor.from_address(address + versioned * ctypes.sizeof(_Header))
     tensor.data = pointer if spec.size else None
     tensor.device_type, tensor.device = device
     tensor.type_code = _TYPE_CODES[spec.dtype.kind]
     return capsule
+
+
+def device(producer: Any) -> tuple[str, int]:
+    """The name of the backend for a producer's memory, and its device."""
+    kind, index = producer.__dlpack_device__()
+    if kind not in _DEVICES:
+        raise ArgumentError(f"opkit has no backend for DLPack device type {int(kind)}")
+    name = _DEVICES[kind][0]
+    return name, 0 if name == "cpu" else index
+
+
+def request(producer: Any, stream: int) -> Any:
+    """A capsule whose data is ready on `stream`. Left unconsumed, it frees itself when dropped."""
+    default = _DEVICES[producer.__dlpack_device__()[0]][1]
+    number = None if default is None else stream or default
+    try:
+        return producer.__dlpack__(stream=number, max_version=(1, 0))
+    except TypeError:  # it is older than DLPack 1.0
+        return producer.__dlpack__(stream=number)
+
+
+def read(capsule: Any) -> tuple[int, TensorSpec, bool]:
+    """The address and layout of a capsule's array, and whether it is read-only."""
+    if _is_capsule(capsule, b"dltensor_versioned"):
+        address = _capsule_pointer(capsule, b"dltensor_versioned")
+        header = _Header.from_address(address)
+        if header.major != 1:
+            raise ArgumentError(f"expected DLPack 1, got version {header.major}")
+        address, flags = address + ctypes.sizeof(_Header), header.flags
+    elif _is_capsule(capsule, b"dltensor"):
+        address, flags = _capsule_pointer(capsule, b"dltensor"), 0
+    else:
+        raise ArgumentTypeError(f"expected an unused capsule from __dlpack__, got {capsule!r:.80}")
+    tensor = _Tensor.from_address(address)
+    dtype = f"{_TYPE_NAMES.get(tensor.type_code, f'code {tensor.type_code}, bits ')}{tensor.bits}"
+    dtype += f"x{tensor.lanes}" * (tensor.lanes != 1)
+    pointer = (tensor.data or 0) + tensor.byte_offset
+    strides = tensor.strides[: tensor.ndim] if tensor.strides else None
+    shape, dtype = tensor.shape[: tensor.ndim], "bool" if dtype == "bool8" else dtype
+    spec = TensorSpec(shape, dtype, strides, alignment_of(pointer))
+    return pointer, spec, bool(flags & _READ_ONLY_OR_COPIED)

@@ -18,9 +18,11 @@ _COMMON_FUNCTIONS = (
     *("ModuleLoadData", "ModuleUnload", "MemAllocFromPoolAsync", "MemFreeAsync", "MemPoolTrimTo"),
     *("MemsetD8Async", "CtxSynchronize", "StreamCreate", "StreamSynchronize", "StreamWaitEvent"),
     *("EventCreate", "EventRecord", "EventSynchronize", "EventElapsedTime", "EventDestroy"),
+    "EventQuery",
 )
 # Both drivers give these the same numbers.
 _OUT_OF_MEMORY = 2
+_NOT_READY = 600
 _NON_BLOCKING = 1
 
 
@@ -127,6 +129,9 @@ class GpuBackend(Backend):
 
     def event_synchronize(self, event: int) -> None:
         self.call(self._api.EventSynchronize, event)
+
+    def event_is_done(self, event: int) -> bool:
+        return bool(self.in_context(self._api.EventQuery, event)[0] != _NOT_READY)
 
     def event_seconds(self, start: int, end: int) -> float:
         return float(self.call(self._api.EventElapsedTime, start, end)) * 1e-3

@@ -39,6 +39,7 @@ class _Block:
     writer: int
     readers: set[int]
     lent: bool = False  # to a library that may use it on streams unknown here
+    owner: object = None  # what keeps the memory alive, if it is another library's
 
 
 class Allocation:
@@ -88,6 +89,7 @@ class Pool(ForkSafe):
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
         self.dropped: deque[_Block] = deque()
+        self._owed: deque[tuple[Event, object]] = deque()  # owners, each until an event
         self._in_use = self._peak = 0
         super().__init__()
 
@@ -112,6 +114,10 @@ class Pool(ForkSafe):
         self._count(nbytes)
         return Allocation(self, _Block(pointer, nbytes, stream, set()))
 
+    def borrow(self, owner: object, stream: int) -> Allocation:
+        """Another library's memory, ready on `stream`. `owner` outlives the work queued on it."""
+        return Allocation(self, _Block(0, 0, stream, set(), owner=owner))
+
     def _count(self, change: int) -> None:
         with self._lock:
             self._in_use += change
@@ -123,15 +129,29 @@ class Pool(ForkSafe):
             try:
                 block = self.dropped.popleft()
             except IndexError:  # another thread took it
-                return
+                break
             if any(s and backend.is_capturing(s) for s in (block.writer, *block.readers)):
                 self.dropped.append(block)
+            elif block.owner is not None:
+                order_after(backend, block.writer, block.readers)
+                self._owed.append((Event(backend, block.writer), block.owner))
             elif block.nbytes:
                 if block.lent:
                     backend.synchronize()
                 order_after(backend, block.writer, block.readers)
                 backend.free(block.pointer, block.writer)
                 self._count(-block.nbytes)
+        self._give_back()
+
+    def _give_back(self) -> None:
+        while self._owed:
+            try:
+                event, owner = self._owed.popleft()
+            except IndexError:  # another thread took it
+                return
+            if not self.backend.event_is_done(event.handle):
+                self._owed.appendleft((event, owner))
+                return
 
     def stats(self) -> MemoryStats:
         self.collect()
@@ -141,6 +161,7 @@ class Pool(ForkSafe):
         """Wait for the device, and give what was dropped back to the system."""
         self.collect()
         self.backend.synchronize()
+        self._give_back()
         self.backend.pool_trim()
 
     def trim(self) -> None:

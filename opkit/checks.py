@@ -49,14 +49,14 @@ def specs(op: Operator, arrays: Sequence[Any]) -> list[TensorSpec]:
             raise _not_an_array(op, operand, array)
         if (kind := interop.kind_of(array)) and (fault := kind.layout_fault(array)):
             raise ArgumentError(f"{label(op, operand)}: {fault}")
-        operand.check(type(op).__name__, tuple(array.shape), array.dtype)
+        operand.check(type(op).__name__, *interop.shape_and_dtype(array))
     return [*map(interop.spec_of, arrays), *(operand.spec for operand in declared[len(arrays) :])]
 
 
 def _not_an_array(op: Operator, operand: Operand, value: Any) -> Exception:
     return ArgumentTypeError(
-        f"{label(op, operand)}: expected a NumPy array, a DeviceArray or a torch tensor, "
-        f"got {type(value).__module__}.{type(value).__name__}"
+        f"{label(op, operand)}: expected a NumPy array, or a device array with DLPack or "
+        f"__cuda_array_interface__, got {type(value).__module__}.{type(value).__name__}"
     )
 
 
@@ -87,13 +87,14 @@ def call(op: Operator, inputs: int, arrays: Sequence[Any]) -> list[TensorSpec]:
 
 
 def writable(what: str, array: Any) -> None:
-    if interop.is_host(array):
-        if not array.flags.writeable:
-            raise ArgumentError(f"{what}: expected a writable array, got a read-only one")
-        spec = TensorSpec(array.shape, array.dtype, [s // array.itemsize for s in array.strides])
+    interop.require_memory(what, array)
+    kind = interop.kind_of(array)
+    if kind.is_read_only(array) if kind else not array.flags.writeable:
+        raise ArgumentError(f"{what}: expected a writable array, got a read-only one")
+    if kind:
+        spec = kind.spec(array)
     else:
-        interop.require_memory(what, array)
-        spec = interop.spec_of(array)
+        spec = TensorSpec(array.shape, array.dtype, [s // array.itemsize for s in array.strides])
     if spec.may_overlap_itself:
         raise ArgumentError(
             f"{what}: expected an address of its own for each element, "

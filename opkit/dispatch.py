@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from . import checks, interop, planning, tuning
+from . import checks, interop, loans, planning, tuning
 from .backends.base import Backend
 from .backends.errors import ArgumentError, ArgumentTypeError
 from .backends.registry import as_backend
@@ -49,7 +49,7 @@ def _find(
     mode: Any,
     config: Any,
 ) -> tuple[Route | None, list[int]]:
-    """The route for device arrays, and their addresses. None if it is a call on host arrays.
+    """The route for device arrays, and their addresses. None for host or borrowed ones.
 
     With `inputs` None, `arrays` must be all the operands, and on a device.
     """
@@ -86,6 +86,8 @@ def _look_up(
         return _look_up(op, arrays, stream, (inputs, backend, mode, as_config(config), *settings))
     if inputs is None:
         checks.count(op, "operands", checks.operands(op), len(arrays))
+    if loans.are_needed(arrays):
+        return None, []
     specs = checks.call(op, len(op.inputs) if inputs is None else inputs, arrays)
     if inputs is not None and all(map(interop.is_host, arrays)):
         return None, []
@@ -123,7 +125,8 @@ def call(
     arrays = inputs + outs
     route, pointers = _find(op, len(inputs), arrays, stream, backend, mode, config)
     if route is None:
-        return _call_on_host(op, inputs, outs, stream, backend, mode, config)
+        indirect = _call_on_loan if loans.are_needed(arrays) else _call_on_host
+        return indirect(op, inputs, outs, stream, backend, mode, config)
     if stream is None:
         outs = route.run(arrays, outs, pointers, route.current_stream(), None)
     else:
@@ -131,6 +134,16 @@ def call(
         with route.kind.moved_to(route.backend, handle, arrays):
             outs = route.run(arrays, outs, pointers, handle, None)
     return outs[0] if len(outs) == 1 else outs
+
+
+def _call_on_loan(
+    op: Operator, inputs: Sequence[Any], outs: Sequence[Any], stream: Any, asked: Any, *options: Any
+) -> Any:
+    count = len(inputs)
+    with loans.Loan(op, (*inputs, *outs), count, stream, asked) as loan:
+        made = _outputs(call(op, loan.views[:count], loan.views[count:], stream, asked, *options))
+        made = tuple(outs or map(loan.adopt, made))
+    return made[0] if len(made) == 1 else made
 
 
 def _call_on_host(
@@ -167,7 +180,9 @@ def enqueue(
     op: Operator, stream: Any, arrays: tuple[Any, ...], workspace: Any, mode: Any, config: Any
 ) -> None:
     route, pointers = _find(op, None, arrays, stream, None, mode, config)
-    assert route
+    if route is None or (workspace is not None and loans.are_needed((*arrays, workspace))):
+        with loans.Loan(op, (*arrays, workspace), len(op.inputs), stream) as loan:
+            return enqueue(op, stream, loan.views[:-1], loan.views[-1], mode, config)
     kind = route.kind
     if workspace is not None:
         theirs = route.check_workspace(workspace, pointers)
@@ -198,6 +213,9 @@ class BoundCall:
             raise ArgumentTypeError(f"{type(op).__name__}: bind needs out=, got None")
         checks.count(op, "inputs", op.inputs, len(inputs))
         arrays = inputs + _outputs(out)
+        if loans.are_needed(arrays):
+            with loans.Loan(op, arrays, len(inputs), stream) as loan:
+                arrays = loan.views
         route, self._pointers = _find(op, None, arrays, stream, None, mode, config)
         assert route
         if stream is not None:

@@ -239,7 +239,7 @@ class BlockLayout:
         if out is not None:
             if not (interop.kind_of(out) or interop.is_host(out)):
                 raise ArgumentTypeError(f"out: expected an array, got {type(out).__name__}")
-            Operand("out", values.shape, values.dtype).check("pack", tuple(out.shape), out.dtype)
+            Operand("out", values.shape, values.dtype).check("pack", *interop.shape_and_dtype(out))
             checks.writable("out", out)
         if len(outside) and not drop:
             raise ArgumentError(
@@ -258,7 +258,7 @@ class BlockLayout:
         """`values` as a device array or a NumPy one."""
         interop.require_memory("values", values)
         array = values if interop.kind_of(values) else interop.to_host("values", values)
-        if (shape := tuple(array.shape)) != self.values_shape:
+        if (shape := interop.shape_and_dtype(array)[0]) != self.values_shape:
             raise ArgumentError(f"values: expected shape {self.values_shape}, got {shape}")
         return array
 

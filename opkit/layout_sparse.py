@@ -165,6 +165,7 @@ def to_torch(layout: BlockLayout, values: Any) -> Any:
     if isinstance(values, DeviceArray):
         values = torch.from_dlpack(values)
     elif not isinstance(values, torch.Tensor):
+        values = interop.to_host("values", values)
         like = torch.empty(0, dtype=getattr(torch, as_dtype(values.dtype).name), device="cpu")
         values = interop.deliver(values.copy(), like)
     *places, data = _as_bsr(layout, values)

@@ -167,6 +167,7 @@ class Route:
             raise ArgumentError(
                 f"workspace: expected a device array on {self.backend}, got {workspace!r:.80}"
             )
+        checks.writable("workspace", workspace)
         spec, address = kind.spec(workspace), interop.address_of(workspace)
         if spec != spec.packed() or spec.nbytes < self.workspace_bytes:
             raise ArgumentError(

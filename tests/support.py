@@ -107,6 +107,28 @@ class Snippet(opkit.Operator):
         return self(x, out=np.zeros_like(x), backend=backend)
 
 
+class SlowScale(Scale):
+    """It takes milliseconds on a GPU, so work that failed to wait for it would come first."""
+
+    def source(self, target, config):
+        delay = "for (volatile int spin = 0; spin < 200000;) spin = spin + 1;"
+        return super().source(target, config).replace("if (i < n)", f"{delay} if (i < n)")
+
+
+class Exporter:
+    """Has nothing but DLPack, and notes the streams that it is given."""
+
+    def __init__(self, array):
+        self.array, self.streams = array, []
+
+    def __dlpack_device__(self):
+        return self.array.__dlpack_device__()
+
+    def __dlpack__(self, **options):
+        self.streams.append(options["stream"])
+        return self.array.__dlpack__(**options)
+
+
 def integers(rng, *shape):
     """Values whose products sum exactly in float32, so that results compare with ==."""
     return rng.integers(-3, 4, shape).astype(np.float32)

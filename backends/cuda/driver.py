@@ -90,6 +90,16 @@ def _succeeded(result: tuple[Any, ...]) -> bool:
     return not result[0]
 
 
+def device_of(pointer: int) -> int:
+    """The index of the GPU that holds an address. Whoever allocated it has started the driver."""
+    cu = import_bindings("driver")
+    ordinal = cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+    status, device = cu.cuPointerGetAttribute(ordinal, pointer)
+    if status:
+        raise ArgumentError(f"{pointer:#x} is no address that CUDA knows ({status.name})")
+    return int(device)
+
+
 class CudaBackend(GpuBackend):
     name = "cuda"
     runtime = "CUDA"

@@ -1,108 +1,23 @@
-"""The kinds of array that calls take, each behind one small interface."""
+"""PyTorch's tensors."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import sys
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
-import numpy as np
-
-from .backends.array import DeviceArray, as_host_array
-from .backends.base import Backend
-from .backends.errors import ArgumentError, ArgumentTypeError
-from .backends.memory import order_after
-from .backends.registry import get_backend
-from .backends.spec import HostArray, TensorSpec, alignment_of, as_dtype
-from .backends.stream import Stream
-
-Reader = Callable[[Any], tuple[int, Hashable]]
-Matcher = Callable[[Sequence[Any]], list[int] | None]
-"""Gives the addresses of arrays, or None unless they are laid out as the ones it was made for."""
+from ..backends.base import Backend
+from ..backends.memory import order_after
+from ..backends.registry import get_backend
+from ..backends.spec import HostArray, TensorSpec, alignment_of, as_dtype
+from .kind import Kind, Matcher, readers
 
 # A tensor whose storage was freed gives its offset for an address. Below this, one is suspect.
 _LOW_ADDRESS = 1 << 34
 
 
-class Kind(ABC):
-    """A library's device arrays."""
-
-    read: Reader
-    """An array's address, and a key for all else that a call depends on. Every call pays for it."""
-
-    @abstractmethod
-    def spec(self, array: Any) -> TensorSpec: ...
-
-    @abstractmethod
-    def backend(self, array: Any) -> Backend: ...
-
-    @abstractmethod
-    def allocator(self, backend: Backend, spec: TensorSpec) -> Callable[[int], Any]:
-        """A function of a stream that makes a packed array for use on it."""
-
-    @abstractmethod
-    def to_host(self, array: Any) -> HostArray: ...
-
-    @abstractmethod
-    def write(self, array: Any, host: HostArray) -> None: ...
-
-    def layout_fault(self, array: Any) -> str | None:
-        """Why this array has no spec, if so."""
-        return None
-
-    def memory_fault(self, array: Any) -> str | None:
-        """Why its elements cannot be read or written, if so. It includes `layout_fault`."""
-        return None
-
-    def fault(self, array: Any) -> str | None:
-        """Why a kernel must not be run on it, if so. It includes `memory_fault`."""
-        return None
-
-    def marker(self, outputs: Sequence[Any]) -> Callable[[Sequence[Any]], object]:
-        """A function that tells the library of a write to outputs like these."""
-        return len  # there is nobody to tell, and nothing is cheaper
-
-    def matcher(self, arrays: Sequence[Any]) -> Matcher | None:
-        """A quicker way than `read` to recognise arrays like these, if there is one."""
-        return None
-
-    def hold(self, array: Any) -> Any:
-        """An equal array that keeps the present memory alive, whatever becomes of `array`."""
-        return array
-
-    def current_stream(self, backend: Backend) -> Callable[[], int]:
-        return int  # int() is 0, the default stream
-
-    @contextlib.contextmanager
-    def moved_to(self, backend: Backend, stream: int, arrays: Sequence[Any]) -> Iterator[None]:
-        """Makes `arrays` safe to use on `stream`, and has new ones allocated for it."""
-        yield
-
-
-class _Own(Kind):
-    def __init__(self) -> None:
-        self.read = lambda array: (array.pointer, (array.spec, array.backend))
-
-    def spec(self, array: DeviceArray) -> TensorSpec:
-        return array.spec
-
-    def backend(self, array: DeviceArray) -> Backend:
-        return array.backend
-
-    def allocator(self, backend: Backend, spec: TensorSpec) -> Callable[[int], Any]:
-        return functools.partial(DeviceArray.allocate, backend, spec)
-
-    def to_host(self, array: DeviceArray) -> HostArray:
-        return array.numpy()
-
-    def write(self, array: DeviceArray, host: HostArray) -> None:
-        array.copy_from(host)
-
-
-class _Torch(Kind):
+class Torch(Kind):
     """Reads tensors directly, which is five times cheaper than DLPack."""
 
     def __init__(self, torch: Any) -> None:
@@ -229,90 +144,3 @@ class _Torch(Kind):
                 array.record_stream(theirs)
         with cuda.stream(theirs):
             yield
-
-
-OWN = _Own()
-_torch_kind = functools.cache(_Torch)
-
-readers: dict[type, Reader] = {DeviceArray: OWN.read}
-"""The reader of each array type that has been seen."""
-
-
-def kind_of(array: Any) -> Kind | None:
-    """None for whatever is not a device array. torch is used only if the caller imported it."""
-    kind: Kind
-    if isinstance(array, DeviceArray):
-        kind = OWN
-    elif (torch := sys.modules.get("torch")) and isinstance(array, torch.Tensor):
-        kind = _torch_kind(torch)
-    else:
-        return None
-    readers[type(array)] = kind.read
-    return kind
-
-
-def address_of(array: Any) -> int:
-    """For a device array whose type `kind_of` has seen."""
-    return readers[type(array)](array)[0]
-
-
-def is_host(array: Any) -> bool:
-    return isinstance(array, np.ndarray | np.generic)
-
-
-def spec_of(array: Any) -> TensorSpec:
-    """The layout in which a kernel would meet `array`."""
-    if isinstance(array, TensorSpec):
-        return array
-    if kind := kind_of(array):
-        return kind.spec(array)
-    spec = TensorSpec(array.shape, array.dtype)
-    if uploads_transposed(array):
-        return TensorSpec(
-            spec.shape, spec.dtype, TensorSpec(spec.shape[::-1], "int8").strides[::-1]
-        )
-    return spec
-
-
-def uploads_transposed(host: HostArray) -> bool:
-    """Host arrays are packed on their way to the device, but column-major ones go as they are."""
-    return host.flags.f_contiguous and not host.flags.c_contiguous
-
-
-def require_memory(name: str, array: Any) -> None:
-    if (kind := kind_of(array)) and (fault := kind.memory_fault(array)):
-        raise ArgumentError(f"{name}: {fault}")
-
-
-def to_host(name: str, array: Any) -> HostArray:
-    require_memory(name, array)
-    kind = kind_of(array)
-    return kind.to_host(array) if kind else as_host_array(name, array)
-
-
-def deliver(host: HostArray, like: Any, out: Any = None) -> Any:
-    """`host` written into `out`, or else as a new array of `like`'s kind and device."""
-    if out is None:
-        if not (kind := kind_of(like)):
-            return host
-        backend = kind.backend(like)
-        make = kind.allocator(backend, TensorSpec(host.shape, host.dtype))
-        out = make(kind.current_stream(backend)())
-    if kind := kind_of(out):
-        kind.write(out, host)
-    else:
-        out[...] = host
-    return out
-
-
-def stream_handle(stream: Any, backend: Backend) -> int:
-    if isinstance(stream, Stream):
-        if stream.backend is backend:
-            return stream.handle
-        where = str(stream.backend)
-    elif hasattr(stream, "cuda_stream"):
-        if (where := str(stream.device)) == backend.torch_device:
-            return int(stream.cuda_stream)
-    else:
-        raise ArgumentTypeError(f"stream: expected an opkit or torch stream, got {stream!r}")
-    raise ArgumentError(f"stream: expected one on {backend}, like the operands, got one on {where}")
