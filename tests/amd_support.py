@@ -1,5 +1,6 @@
 """What the tests of AMD targets share."""
 
+import functools
 import os
 import re
 import shutil
@@ -8,21 +9,30 @@ from pathlib import Path
 
 import pytest
 
+import opkit
+
 MFMA_ARCHS = ("gfx908", "gfx90a", "gfx942")
 
 
-def mnemonics(built, arch):
-    """The instructions of a code object."""
+@functools.cache
+def emulator(arch):
+    """Its kernels run once, on little data, so they are not worth optimising."""
+    backend = opkit.get_backend("cpu", emulate=arch)
+    backend.compiler = backend.make_compiler(backend.target)
+    backend.compiler._options.append("-Og")
+    return backend
+
+
+def issued(built, arch):
+    """The MFMA instructions in each function of a code object."""
     rocm = Path(os.environ.get("ROCM_PATH", "/opt/rocm"))
     folders = os.pathsep.join(map(str, (rocm / "llvm/bin", rocm / "bin")))
     if not (tool := shutil.which("llvm-objdump", path=folders)):
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{rocm} has no llvm-objdump")
     listing = subprocess.check_output([tool, "-d", f"--mcpu={arch}", "-"], input=built.binary)
-    return set(re.findall(r"^\t(\w+)", listing.decode(), re.MULTILINE))
-
-
-def issued(built, arch):
-    return {name for name in mnemonics(built, arch) if name.startswith("v_mfma")}
+    _, *parts = re.split(r"\n\w+ <(\S+)>:\n", listing.decode())
+    functions = zip(parts[::2], parts[1::2], strict=True)
+    return {name: set(re.findall(r"\bv_mfma\w+", code)) for name, code in functions}
 
 
 def mnemonic(mfma, arch):

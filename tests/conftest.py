@@ -3,7 +3,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from amd_support import MFMA_ARCHS
+from amd_support import MFMA_ARCHS, emulator
 
 import opkit
 from opkit.backends.registry import compiler_for
@@ -34,7 +34,7 @@ def cuda():
 def cdna(request):
     """The emulation of each architecture that has MFMA, and a real card if there is one."""
     if request.param != "hip":
-        return opkit.get_backend("cpu", emulate=request.param)
+        return emulator(request.param)
     if "mfma" not in (card := opkit.get_backend("hip")).target.features:
         pytest.skip(f"{card.target} has no MFMA")
     return card

@@ -19,6 +19,7 @@ from opkit.backends.hip.driver import HipBackend
 
 X = np.arange(64, dtype="f4")
 DOUBLE = Scale(64)
+SNIPPET = Snippet("atomicAdd(out + t, in[blockIdx.y + 3 * blockIdx.z]);")
 
 
 @pytest.fixture(scope="session")
@@ -70,9 +71,7 @@ def test_devices_and_their_targets(card, runtime):
 
 
 def test_a_launch_carries_its_sizes_stream_and_arguments(card, runtime):
-    op = Snippet(
-        "atomicAdd(out + t, in[blockIdx.y + 3 * blockIdx.z]);", grid=(5, 3, 2), block=(8, 4, 2)
-    )
+    op = SNIPPET.clone(grid=(5, 3, 2), block=(8, 4, 2))
     stream = card.stream()
     out = op(card.to_device(X), out=card.to_device(0 * X), stream=stream)
     sent = opkit.Launch("snippet", (5, 3, 2), (8, 4, 2), shared_bytes=1024)
@@ -91,9 +90,9 @@ def test_structs_a_workspace_and_a_table(card, rng):
 
 def test_arguments_are_checked_against_the_code_object(card):
     with pytest.raises(ValueError, match="parameter 1 of kernel snippet has 8 bytes"):
-        Snippet("", arguments=(opkit.Pointer("in"), np.int32(0))).on_range(card)
+        SNIPPET.clone(arguments=(opkit.Pointer("in"), opkit.Struct(np.int32(0)))).on_range(card)
     with pytest.raises(ValueError, match="more than 4294967295 threads along one axis"):
-        Snippet("", grid=(2**26,)).on_range(card)
+        SNIPPET.clone(grid=(2**26,)).on_range(card)
 
 
 def test_streams_are_ordered_and_memory_outlives_its_work(card):
@@ -118,7 +117,7 @@ def test_a_module_is_unloaded_after_its_work(card, runtime):
     assert_array_equal(out.numpy(), 2 * X)
 
 
-def test_tuning_times_with_events(card, cold_cache):
+def test_tuning_times_with_events(card):
     assert DOUBLE.tune(card).winner in DOUBLE.search_space(card.target)
     start = card.default_stream.record()
     assert 0 < card.default_stream.record().seconds_since(start) < 1

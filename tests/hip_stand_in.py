@@ -19,6 +19,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from amd_support import emulator
 from hip import hip
 
 import opkit
@@ -275,7 +276,7 @@ class Runtime:
 
         source, kernels, target = self._sources[next(filter(is_image, self._sources))]
         assert CARDS[self.thread.device][0].startswith(target.arch)
-        host = opkit.get_backend("cpu", emulate=target.arch if target.wave_size == 64 else None)
+        host = emulator(target.arch if target.wave_size == 64 else "gfx1100")
         self._new(self.modules, out, host=host.modules.load(host.compiler.compile(source, kernels)))
 
     def hipModuleGetFunction(self, out: Address, module: Handle, name: ctypes.c_char_p):

@@ -3,14 +3,14 @@
 import numpy as np
 import pytest
 from amd_support import MFMA_ARCHS, issued, mnemonic
-from support import in_parallel
+from bundle import compile_together, numbered
 
 import opkit
 from opkit import BlockLayout, BlockSparseDot, Float32SimtMatmul, Target, XdlopsGemm
+from opkit.backends.registry import compiler_for
 from opkit.ops.mfma import INSTRUCTIONS
 
 pytestmark = pytest.mark.usefixtures("rocm")
-ARCHS = (*MFMA_ARCHS, "gfx1100")
 
 
 def sparse(m, block, **options):
@@ -18,40 +18,37 @@ def sparse(m, block, **options):
     return BlockSparseDot(m, BlockLayout.from_mask(mask, block), **options)
 
 
-def check_heuristic_configs(ops, arch):
-    """No kernel has scratch memory, and each issues just the MFMA that its config names."""
+def operators(target):
+    if "mfma" in target.features:
+        yield XdlopsGemm(4096, 4096, 4096, dtype="bfloat16", trans_b=True)
+        yield XdlopsGemm(4095, 4097, 4093, dtype="float16", beta=1)
+        yield XdlopsGemm(2**22, 512, 512, dtype="float32", trans_a=True)
+        yield XdlopsGemm(16, 4096, 4096, dtype="float16")
+        yield XdlopsGemm(1, 8192, 8192, dtype="bfloat16")
+    yield Float32SimtMatmul(4096, 4096, 4096)
+    yield Float32SimtMatmul(1, 8192, 8191)
+    yield sparse(4096, 32, dtype="bfloat16", transpose=True)
+    yield sparse(4096, 16, dtype="float16", mode="dsd")
+    yield sparse(512, 64, mode="sdd")
+    yield sparse(16, 3, dtype="float64")
+
+
+@pytest.mark.parametrize("arch", [*MFMA_ARCHS, "gfx1100"])
+def test_heuristic_configs_have_no_scratch_and_issue_the_mfma_that_they_name(arch):
     target = Target.parse(f"hip:{arch}")
-    for op, built in zip(ops, in_parallel(lambda op: op.compile(target), ops), strict=True):
-        config = op.heuristics(target)
-        for used in built.kernels.values():
+    cases = [(op, op.heuristics(target)) for op in operators(target)]
+    programs = [(op.source(target, c), op.launches(target, c)) for op, c in cases]
+    built = compile_together(compiler_for(target), programs)
+    instructions = issued(built, arch)
+    for i, ((op, config), (_, launches)) in enumerate(zip(cases, programs, strict=True)):
+        found = set()
+        for launch in numbered(launches, i):
+            used = built.kernels[launch.kernel]
+            launch.check(target, used)
             assert (used.registers > 0, used.spill_bytes) == (True, 0), (op, config)
-        named = [mfma for mfma in INSTRUCTIONS if mfma.name == config.get("mfma")]
-        assert issued(built, arch) == {mnemonic(mfma, arch) for mfma in named}, (op, config)
-
-
-@pytest.mark.parametrize("arch", MFMA_ARCHS)
-def test_xdlops_gemm(arch):
-    ops = [
-        XdlopsGemm(4096, 4096, 4096, dtype="bfloat16", trans_b=True),
-        XdlopsGemm(4095, 4097, 4093, dtype="float16", beta=1),
-        XdlopsGemm(2**22, 512, 512, dtype="float32", trans_a=True),
-        XdlopsGemm(16, 4096, 4096, dtype="float16"),
-        XdlopsGemm(1, 8192, 8192, dtype="bfloat16"),
-    ]
-    check_heuristic_configs(ops, arch)
-
-
-@pytest.mark.parametrize("arch", ARCHS)
-def test_the_other_matmuls(arch):
-    ops = [
-        Float32SimtMatmul(4096, 4096, 4096),
-        Float32SimtMatmul(1, 8192, 8191),
-        sparse(4096, 32, dtype="bfloat16", transpose=True),
-        sparse(4096, 16, dtype="float16", mode="dsd"),
-        sparse(512, 64, mode="sdd"),
-        sparse(16, 3, dtype="float64"),
-    ]
-    check_heuristic_configs(ops, arch)
+            found |= instructions[launch.kernel]
+        named = {mnemonic(x, arch) for x in INSTRUCTIONS if x.name == config.get("mfma")}
+        assert found == named, (op, config)
 
 
 def test_xdlops_gemm_says_why_it_is_not_for_gfx1100():

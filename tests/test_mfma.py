@@ -137,8 +137,10 @@ def test_instructions_follow_the_table(cdna, rng):
 
 @pytest.mark.parametrize("arch", MFMA_ARCHS)
 def test_hiprtc_has_every_instruction_that_the_table_gives_an_architecture(rocm, arch):
-    built = EveryVariant(1).compile(f"hip:{arch}")
-    assert issued(built, arch) == {mnemonic(mfma, arch) for mfma, _, _ in variants(arch)}
+    functions = issued(EveryVariant(1).compile(f"hip:{arch}"), arch)
+    assert set().union(*functions.values()) == {
+        mnemonic(mfma, arch) for mfma, _, _ in variants(arch)
+    }
 
 
 def test_lanes_hold_each_value_once():

@@ -1,17 +1,18 @@
 """The matmuls with 64-lane waves and MFMA: emulated, and on an AMD card if there is one."""
 
 import collections
+import functools
 import itertools
 
 import numpy as np
 import pytest
 import test_block_sparse_dot as sparse
-from amd_support import MFMA_ARCHS
+from amd_support import MFMA_ARCHS, emulator
+from bundle import run_together
 from matmul_checks import check
 from numpy.testing import assert_array_equal
-from support import VIEWS, Snippet, in_parallel
+from support import VIEWS, Snippet
 
-import opkit
 from opkit import BlockLayout, BlockSparseDot, Float32SimtMatmul, Target, TensorSpec, XdlopsGemm
 from opkit.ops.matrix import Index, Matrix
 from opkit.ops.mfma import INSTRUCTIONS, WAVE_TILES
@@ -34,6 +35,9 @@ def test_every_dense_config(cdna, dtype):
         b = ("padded", "column-major", "odd pitch")[i % 3]
         # A little more than one tile, so that whole and ragged ones both occur.
         sized = op.clone(m=config.tile[0] + 5, n=config.tile[1] + 7)
+        if DTYPES[sum(config.tile[:2]) // 4 % 3] == dtype:  # each tile is split in one dtype
+            sized = op.clone(m=config.tile[0] - 1, n=config.tile[1], k=8 * config.tile[2] + 5)
+            config = {**config, "split_k": 2}
         check(sized, cdna, config, VIEWS[i % 7], b, VIEWS[i // 2 % 7])
 
     space = op.search_space(cdna.target)
@@ -41,7 +45,7 @@ def test_every_dense_config(cdna, dtype):
         x.name for x in INSTRUCTIONS if x.dtype == dtype and cdna.target.arch in x.cycles
     }
     assert {config.wave_tile for config in space} == set(WAVE_TILES)
-    in_parallel(run, space)
+    run_together(cdna, run, space)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -54,7 +58,7 @@ def test_every_sparse_config(cdna, dtype):
         op = BlockSparseDot(min(shape.tile[0] + 3, 70), layout, dtype=dtype, **form)
         sparse.check(op, cdna, {**shape, "split_k": 1})
 
-    in_parallel(run, MfmaTile.shapes(cdna.target, np.dtype(dtype)))
+    run_together(cdna, run, MfmaTile.shapes(cdna.target, np.dtype(dtype)))
 
 
 def test_split_k_with_batches_scales_and_transposes(cdna):
@@ -62,7 +66,7 @@ def test_split_k_with_batches_scales_and_transposes(cdna):
     op = XdlopsGemm(24, 40, 1000, dtype="bfloat16", **options)
     space = [c for c in op.search_space(cdna.target) if c.split_k > 1 and c.tile == (32, 32, 32)]
     assert len({config.split_k for config in space}) >= 3
-    in_parallel(lambda config: check(op, cdna, config), space)
+    run_together(cdna, lambda config: check(op, cdna, config), space)
     for empty in (op.clone(k=0), op.clone(m=0)):
         check(empty, cdna, {**space[0], "split_k": 1})
 
@@ -78,13 +82,13 @@ def test_segments_and_blocks_that_no_tile_divides(cdna, rng):
     op = BlockSparseDot(7, BlockLayout.from_mask(rng.random((20, 3)) < 0.7, 21), dtype="float16")
     space = [c for c in op.search_space(cdna.target) if c.kernel == "mfma" and c.tile[0] <= 32]
     assert any(config.split_k > 1 for config in space)
-    in_parallel(lambda c: sparse.check(op, cdna, c), [c for c in space if c.split_k > 1])
+    run_together(cdna, lambda c: sparse.check(op, cdna, c), [c for c in space if c.split_k > 1])
 
 
 def test_the_fma_kernels_with_64_lanes():
-    backend = opkit.get_backend("cpu", emulate="gfx942")
-    for sizes in ((70, 90, 50), (2, 70, 600)):
-        check(Float32SimtMatmul(*sizes), backend)
+    backend = emulator("gfx942")
+    ops = Float32SimtMatmul(70, 90, 50), Float32SimtMatmul(2, 70, 600)
+    run_together(backend, lambda op: check(op, backend), ops)
     sparse.check(BlockSparseDot(9, sparse.ragged_layout(3)), backend)
 
 
@@ -122,6 +126,7 @@ using Index = int;
 """
 
 
+@functools.cache
 def served_together(size, writes):
     """The lanes of each cycle of an access, as AMD's guides to LDS give them."""
     if size == 16 and not writes:
@@ -134,7 +139,7 @@ def served_together(size, writes):
 
 @pytest.mark.parametrize("dtype", DTYPES[:2])
 def test_lds_has_no_bank_conflicts(dtype):
-    backend = opkit.get_backend("cpu", emulate="gfx942")
+    backend = emulator("gfx942")
     factors = [Matrix.of("", TensorSpec((8, 8), dtype, strides)) for strides in ((8, 1), (1, 8))]
     shapes = MfmaTile.shapes(backend.target, np.dtype(dtype))
     tiles = [MfmaTile.of(shape, x, x) for shape in shapes for x in factors]
@@ -152,17 +157,14 @@ def test_lds_has_no_bank_conflicts(dtype):
     op = Snippet(body, len(tiles) * 256 * 512, "int32", (len(tiles),), (256,), prelude)
     traces = op.on_range(backend).reshape(len(tiles), 256, 512)
     for tile, threads in zip(tiles, traces, strict=True):
+        start_of_b = tile.m * tile.k * tile.a.dtype.itemsize
         accesses = collections.defaultdict(dict)
         for thread, (count, *entries) in enumerate(threads[: tile.threads].tolist()):
             seen = collections.Counter()
             for entry in entries[:count]:
                 at, size, writes = entry >> 8, entry >> 1 & 127, entry & 1
                 # A thread may have a share of B and none of A, so the two are counted apart.
-                kind = (
-                    size,
-                    writes,
-                    writes and size > 4 and at >= tile.m * tile.k * tile.a.dtype.itemsize,
-                )
+                kind = size, writes, writes and size > 4 and at >= start_of_b
                 seen[kind] += 1
                 accesses[kind, seen[kind], thread // 64][thread % 64] = at
         assert len({kind for kind, _, _ in accesses}) >= 4
