@@ -9,13 +9,21 @@ GPU := $(if $(wildcard /dev/nvidiactl /usr/lib/wsl/lib/libcuda.so),$(CUDA))
 HIP := $(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),$(VENV)/.hip)
 GPU += $(if $(wildcard /dev/kfd),$(HIP))
 
-.PHONY: demo test lint format
+.PHONY: demo test amd lint format
 
 demo: $(VENV)/.base $(GPU)
 	$(BIN)/opkit demo
 
 test: $(VENV)/.test $(CUDA) $(HIP)
 	$(BIN)/python -m pytest
+
+# On an AMD card. It installs into $(PYTHON), which must have PyTorch's ROCm build, not into $(VENV).
+amd:
+	$(PYTHON) -c 'import torch; assert torch.version.hip, "this PyTorch is not a ROCm build"'
+	$(PYTHON) -m pip install -q -e '.[hip,test,plot]'
+	OPKIT_BACKEND=hip $(PYTHON) -m opkit demo
+	$(PYTHON) -m pytest -k hip
+	$(PYTHON) -m opkit bench --tuning partial --json >amd-bench.json
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

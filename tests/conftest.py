@@ -17,6 +17,16 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("cdna", names, indirect=True)
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    try:
+        return (yield)
+    except opkit.UnavailableError as error:
+        if "[hip" in item.name and "no matrix instruction" in error.reason:  # a Radeon card
+            pytest.skip(error.reason)
+        raise
+
+
 @pytest.fixture
 def backend(request):
     return opkit.get_backend(request.param)

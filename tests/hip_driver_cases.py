@@ -16,6 +16,7 @@ from support import Scale, Snippet, integers
 
 import opkit
 from opkit.backends.hip.driver import HipBackend
+from opkit.bench.bare_launch import bare_launch
 
 X = np.arange(64, dtype="f4")
 DOUBLE = Scale(64)
@@ -162,6 +163,35 @@ def test_dlpack_has_rocms_stream_numbers(card, runtime):
     for stream in (1, 2):
         with pytest.raises(BufferError, match="on ROCm"):
             out.__dlpack__(stream=stream)
+
+
+def test_a_dlpack_producer_is_asked_by_those_numbers_and_nobody_waits(card, runtime):
+    x = card.to_device(X)
+
+    class Producer:
+        def __dlpack_device__(self):
+            return 10, 0
+
+        def __dlpack__(self, *, stream, **options):
+            asked.append(stream)
+            return x.__dlpack__(stream=stream, **options)
+
+    side, out = card.stream(), card.empty(64, "f4")
+    for stream, handle in ((None, 0), (side, side.handle)):
+        asked = []
+        DOUBLE(Producer(), out=out, stream=stream)
+        card.memory_stats()  # asks whether the loan has ended
+        assert (asked[-1], bool(runtime.queue(handle).work)) == (handle, True)
+        assert_array_equal(out.numpy(), 2 * X)
+    card.trim()  # ends the last loan
+
+
+def test_the_benchmarks_bare_launch(card, runtime):
+    a, out = card.to_device(X), card.to_device(0 * X)
+    name, launch = bare_launch(card, a.pointer, a.pointer, out.pointer)
+    card.synchronize(), launch(), card.synchronize()
+    assert name == "hipModuleLaunchKernel"
+    assert_array_equal(out.numpy(), 2 * X * (X < 32))
 
 
 def test_a_rocm_torch_calls_the_card_cuda(card, runtime, monkeypatch):

@@ -261,6 +261,10 @@ class Runtime:
         self._may_block()
         self.events[event].reach()
 
+    def hipEventQuery(self, event: Handle):
+        if not hasattr(self.events[event], "time"):
+            raise RefusedError(Status.hipErrorNotReady)
+
     def hipEventElapsedTime(self, out: Address, start: Handle, end: Handle):
         put(out, c_float, 1e3 * (self.events[end].time - self.events[start].time))
 

@@ -57,7 +57,10 @@ def to_jax(jax, backend):
 
 @pytest.mark.parametrize("wrap", [Exporter, OldExporter])
 def test_dlpack_producers_are_read_and_written_in_place(backend, wrap):
-    x, whole = torch.tensor(X, device=backend.name), torch.zeros(131, device=backend.name)
+    x, whole = (
+        torch.tensor(X, device=backend.torch_device),
+        torch.zeros(131, device=backend.torch_device),
+    )
     given, out = wrap(x), wrap(whole[3::2])
     assert_array_equal(Scale(64)(given).numpy(), 2 * X)
     assert given.streams == [{"cpu": None, "cuda": 1, "hip": 0}[backend.name]]
@@ -67,7 +70,7 @@ def test_dlpack_producers_are_read_and_written_in_place(backend, wrap):
 
 
 def test_every_way_to_call_takes_producers(backend):
-    x, out, scratch = (torch.tensor(X, device=backend.name) for _ in range(3))
+    x, out, scratch = (torch.tensor(X, device=backend.torch_device) for _ in range(3))
     op, stream = Scale(64), backend.stream()
     assert op.specialize(Exporter(x)) == op
     op.enqueue(stream, Exporter(x), Exporter(out), workspace=Exporter(scratch))

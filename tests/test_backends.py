@@ -115,7 +115,8 @@ def test_dlpack_shares_memory_and_keeps_it_alive(backend, dtype):
     array = backend.empty((4, 6), dtype)
     array.copy_from(np.zeros((4, 6), array.dtype))
     tensor = torch.from_dlpack(array[1:, ::2].T)
-    assert (tensor.dtype, tensor.device.type, tensor.stride()) == (dtype, backend.name, (2, 6))
+    assert (tensor.dtype, tensor.stride()) == (dtype, (2, 6))
+    assert backend.torch_device.startswith(tensor.device.type)
     tensor.fill_(1)
     assert array.numpy().astype(int).sum() == 9
     assert torch.from_dlpack(array[::-1]).int().sum(1).tolist() == [3, 3, 3, 0]

@@ -175,7 +175,7 @@ def test_device_arrays_stay_of_their_kind(backend):
     out = backend.empty(layout.values_shape, "f4")
     assert_array_equal(layout.pack(w, out=out).numpy(), values.numpy())
 
-    tensor = torch.eye(6, dtype=torch.bfloat16, device=backend.name, requires_grad=True)
+    tensor = torch.eye(6, dtype=torch.bfloat16, device=backend.torch_device, requires_grad=True)
     assert torch.equal(layout.unpack(layout.pack(tensor)), tensor)
     packed = layout.pack(tensor.to_sparse_bsr((2, 2)))
     assert torch.equal(packed, layout.pack(tensor))

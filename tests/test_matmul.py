@@ -106,7 +106,9 @@ def test_split_k_is_repeatable(backend, rng):
 def test_broadcast_operands(backend, rng):
     import torch
 
-    a, b = (torch.from_numpy(integers(rng, *s)).to(backend.name) for s in ((9, 1), (1, 12, 7)))
+    a, b = (
+        torch.from_numpy(integers(rng, *s)).to(backend.torch_device) for s in ((9, 1), (1, 12, 7))
+    )
     a, b = a.expand(4, 9, 12), b.expand(4, 12, 7)
     assert torch.equal(Float32SimtMatmul(9, 7, 12, batch=4)(a, b), a @ b)
 

@@ -131,7 +131,7 @@ def test_results_are_of_the_inputs_kind(backend):
     op = Scale(100)
     assert_array_equal(op(X, backend=backend), 2 * X)
     assert_array_equal(op(backend.to_device(X)).numpy(), 2 * X)
-    tensor = torch.tensor(X, device=backend.name)
+    tensor = torch.tensor(X, device=backend.torch_device)
     assert torch.equal(op(tensor), 2 * tensor)
     out = torch.empty_like(tensor)
     assert op(backend.to_device(X), out=out) is out
@@ -261,11 +261,11 @@ def test_bad_values_get_opkits_own_errors(backend):
 
 
 def test_tensors_without_memory_are_refused(backend):
-    op, good = Scale(100), torch.ones(100, device=backend.name)
-    whole = torch.ones(2**20, device=backend.name)
+    op, good = Scale(100), torch.ones(100, device=backend.torch_device)
+    whole = torch.ones(2**20, device=backend.torch_device)
     views = whole[:100], whole[-100:]
     with FakeTensorMode():
-        fake = torch.ones(100, device=backend.name)
+        fake = torch.ones(100, device=backend.torch_device)
     for view in views * 2:
         op(view, out=good)  # so that the quickest path meets them
     whole.untyped_storage().resize_(0)
@@ -282,7 +282,7 @@ def test_tensors_without_memory_are_refused(backend):
 
 
 def test_autograd_sees_that_a_saved_tensor_was_overwritten(backend):
-    op, saved = Scale(100), torch.ones(100, device=backend.name)
+    op, saved = Scale(100), torch.ones(100, device=backend.torch_device)
     weight = saved.clone().requires_grad_()
     for write in [lambda: op(saved, out=saved)] * 3 + [lambda: op.enqueue(None, saved, saved[:])]:
         loss = (weight * saved).sum()
@@ -296,7 +296,7 @@ def test_autograd_sees_that_a_saved_tensor_was_overwritten(backend):
 def test_bad_calls_name_the_operand_and_write_nothing(backend):
     op, ones = Float32SimtMatmul(2, 4, 3), np.ones((4, 4), "f4")
     a, b, out = ones[:2, :3], ones[:3], np.zeros((2, 4), "f4")
-    tensors = [torch.tensor(host, device=backend.name) for host in (a, b, out)]
+    tensors = [torch.tensor(host, device=backend.torch_device) for host in (a, b, out)]
     spread = np.lib.stride_tricks.as_strided(out, (2, 4), (0, 4))
     elsewhere = opkit.get_backend("cpu", emulate="sm_80")
     for inputs, options, error, message in [
@@ -331,7 +331,10 @@ def test_bad_calls_name_the_operand_and_write_nothing(backend):
 
 
 def test_outputs_must_not_share_memory(backend):
-    x, out = torch.tensor(X, device=backend.name), torch.zeros(100, device=backend.name)
+    x, out = (
+        torch.tensor(X, device=backend.torch_device),
+        torch.zeros(100, device=backend.torch_device),
+    )
     with pytest.raises(ValueError, match="flipped: expected memory of its own"):
         Accumulate(100)(x, out=(out, out.view(torch.int32)))
 
@@ -423,7 +426,7 @@ def test_an_unavailable_operator_says_why(backend):
 
 def test_a_repeated_call_notices_every_change_in_its_tensors(backend, rng):
     op = Float32SimtMatmul(8, 8, 8)
-    pool = torch.tensor(integers(rng, 200), device=backend.name)
+    pool = torch.tensor(integers(rng, 200), device=backend.torch_device)
     a, b, out = pool[:64].view(8, 8), pool[64:128].view(8, 8), pool.new_empty(8, 8)
     for changed in a.T, pool[1:65].view(8, 8), pool[128:192].view(8, 8), a[:1].expand(8, 8):
         for x in a, a, a, changed:

@@ -76,7 +76,7 @@ def test_threads_share_an_operator_but_not_its_arguments(backend):
     op, config = split_matmul(backend)
 
     def work(i):
-        a, b = (torch.full(o.spec.shape, float(i), device=backend.name) for o in op.inputs)
+        a, b = (torch.full(o.spec.shape, float(i), device=backend.torch_device) for o in op.inputs)
         return torch.stack([op(a, b, config=config) for _ in range(100)]).unique().tolist()
 
     with ThreadPoolExecutor(8) as pool:
@@ -88,7 +88,7 @@ def test_a_launch_from_a_new_thread_and_from_autograd(backend):
     with ThreadPoolExecutor(1) as pool:
         assert_array_equal(pool.submit(bound).result().numpy(), 2 * X)
 
-    x = torch.ones(64, device=backend.name, requires_grad=True)
+    x = torch.ones(64, device=backend.torch_device, requires_grad=True)
     x.register_hook(Scale(64, factor=3))
     x.sum().backward()
     assert x.grad.tolist() == [3] * 64
@@ -142,7 +142,7 @@ def test_uploading_a_table_never_waits_for_the_device(backend, monkeypatch):
 def test_a_torch_workspace_is_moved_to_the_stream_of_device_arrays(backend, monkeypatch):
     (op, config), stream = split_matmul(backend), backend.stream()
     arrays = [backend.to_device(np.ones(spec.shape, "f4")) for spec in op.specs.values()]
-    workspace = torch.empty(op.workspace_bytes(backend.target, config), device=backend.name)
+    workspace = torch.empty(op.workspace_bytes(backend.target, config), device=backend.torch_device)
     kind, moved = opkit.interop.kind_of(workspace), []
     move = kind.moved_to
     monkeypatch.setattr(kind, "moved_to", lambda *a: moved.append(a) or move(*a))

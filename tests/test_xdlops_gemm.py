@@ -69,7 +69,7 @@ def test_broadcast_operands(backend, rng, dtype):
     import torch
 
     a, b = (integers(rng, *shape).astype(dtype) for shape in ((9, 1), (1, 16, 24)))
-    a, b = (torch.from_numpy(x).to(backend.name) for x in (a, b))
+    a, b = (torch.from_numpy(x).to(backend.torch_device) for x in (a, b))
     a, b, op = a.expand(4, 9, 16), b.expand(4, 16, 24), XdlopsGemm(9, 24, 16, batch=4, dtype=dtype)
     for config in one_of_each(op, backend):
         assert torch.equal(op(a, b, config=config).float(), a.float() @ b.float())

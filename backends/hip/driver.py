@@ -211,6 +211,11 @@ class HipBackend(GpuBackend):
         by_address = self.hip.hipMemcpyKind.hipMemcpyDefault
         self.call(self.hip.hipMemcpyAsync, to, source, nbytes, by_address, stream)
 
+    def event_is_done(self, event: int) -> bool:
+        if not (done := super().event_is_done(event)):
+            self.hip.hipGetLastError()  # some releases keep "not ready" as an error, too
+        return done
+
     def dlpack_stream(self, stream: int | None) -> int | None:
         # DLPack calls the default stream 0 or None, and -1 asks for no ordering.
         if stream in (1, 2):

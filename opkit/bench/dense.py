@@ -1,4 +1,4 @@
-"""Dense matmul beside cuBLAS."""
+"""Dense matmul beside cuBLAS or hipBLAS."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import torch
 from ..ops.gemm import Gemm
 from ..ops.simt_matmul import Float32SimtMatmul
 from ..ops.xdlops_gemm import XdlopsGemm
-from .harness import Harness, Row
+from .harness import BLAS, Harness, Row
 
 Shape = tuple[int, int, int, bool, bool]
 """m, n, k, trans_a, trans_b."""
@@ -36,7 +36,7 @@ def _contest(harness: Harness, op: Gemm, limit: str) -> Row:
     expected = left @ right
     peer = functools.partial(torch.mm, left, right, out=torch.empty_like(expected))
     case = f"{op.m}x{op.n}x{op.k} a{'.T' * op.trans_a} @ b{'.T' * op.trans_b}"
-    return harness.contest(case, op, (a, b), expected, {"cuBLAS": peer}, limit)
+    return harness.contest(case, op, (a, b), expected, {BLAS: peer}, limit)
 
 
 def _contests(

@@ -13,16 +13,16 @@ import opkit
 _SIZE = 4096
 
 
-def main(name: str, device: int) -> None:
-    from cuda.bindings import driver
+def main(name: str, gpu: str, device: int) -> None:
+    if gpu == "cuda":  # the driver's start-up, which any program pays; HIP's is in get_backend_ms
+        from cuda.bindings import driver
 
-    # The driver's start-up, which any CUDA program pays.
-    driver.cuInit(0)
-    driver.cuDevicePrimaryCtxRetain(driver.cuDeviceGet(device)[1])
+        driver.cuInit(0)
+        driver.cuDevicePrimaryCtxRetain(driver.cuDeviceGet(device)[1])
     mask = np.random.default_rng(0).random((_SIZE // 32,) * 2) < 0.25
 
     start = time.perf_counter()
-    backend = opkit.get_backend("cuda", device=device)
+    backend = opkit.get_backend(gpu, device=device)
     opened = time.perf_counter()
     op: opkit.Operator = opkit.Float32SimtMatmul(_SIZE, _SIZE, _SIZE)
     if name == "sparse":
@@ -44,4 +44,4 @@ def main(name: str, device: int) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], int(sys.argv[2]))
+    main(sys.argv[1], sys.argv[2], int(sys.argv[3]))

@@ -21,6 +21,9 @@ from ..timing import Stopwatch
 Row = dict[str, Any]
 Call = Callable[[], Any]
 
+GPU, BLAS = ("hip", "hipBLAS") if torch.version.hip else ("cuda", "cuBLAS")
+"""The backend and the vendor's library that go with this build of PyTorch."""
+
 _SECONDS_PER_CASE = 0.3
 
 
@@ -30,7 +33,7 @@ class Harness:
     tuning: str
 
     def __post_init__(self) -> None:
-        self.device = torch.device(self.backend.name, self.backend.device)
+        self.device = torch.device(self.backend.torch_device)
         self._stopwatch = Stopwatch(self.backend)
         torch.set_float32_matmul_precision("highest")  # TF32 off
         torch.manual_seed(0)
@@ -47,19 +50,24 @@ class Harness:
 
     @functools.cached_property
     def limits(self) -> dict[str, float]:
-        """Measured rates of a copy and of cuBLAS in bfloat16, and that of FMAs at full clock."""
+        """Measured rates of a copy and of BLAS in bfloat16, and that of FMAs at full clock."""
         source = self.randn(1 << 27)
         to = torch.empty_like(source)
         a = self.randn(8192, 8192, dtype="bfloat16")
         us = self.time({"copy": lambda: to.copy_(source), "matmul": lambda: a @ a.T}, most=5)
         matrix = 2 * len(a) ** 3 / us["matmul"]
-        lanes = 64 if self.backend.target.arch == "sm_80" else 128
-        kilohertz = torch.cuda.get_device_properties(self.device).clock_rate
+        if GPU == "hip":  # its matrix cores take float32 as it is, so hipBLAS shows the limit
+            a = a.float()
+            fma = thirds = 2 * len(a) ** 3 / self.time({"": lambda: a @ a.T}, most=5)[""]
+        else:
+            lanes = 64 if self.backend.target.arch == "sm_80" else 128
+            kilohertz = torch.cuda.get_device_properties(self.device).clock_rate
+            fma, thirds = 2 * lanes * self.backend.target.processors * kilohertz / 1e3, matrix / 6
         return {
             "bytes_per_us": 2 * source.nbytes / us["copy"],
             "matrix_flops_per_us": matrix,
-            "thirds_flops_per_us": matrix / 6,
-            "fma_flops_per_us": 2 * lanes * self.backend.target.processors * kilohertz / 1e3,
+            "thirds_flops_per_us": thirds,
+            "fma_flops_per_us": fma,
         }
 
     def config(self, op: Operator) -> Config:
@@ -82,7 +90,7 @@ class Harness:
                 yield next(cases)
             except StopIteration:
                 return
-            except (OpkitError, torch.OutOfMemoryError) as error:
+            except (OpkitError, RuntimeError) as error:  # torch lacks memory, or a peer
                 yield error
 
     def contest(

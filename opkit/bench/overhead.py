@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
-import functools
 import json
 import os
 import statistics
@@ -16,17 +14,14 @@ from collections.abc import Iterator, Mapping
 import torch
 import triton
 import triton.language as tl
-from cuda.bindings import driver
 
 from ..layout import BlockLayout
 from ..ops.block_sparse.dot import BlockSparseDot
 from ..ops.simt_matmul import Float32SimtMatmul
+from .bare_launch import bare_launch
 from .harness import Call, Harness, Row
 
 _BURST = 200  # far fewer than the driver's queue holds, so the host never waits for the device
-_ADD = """extern "C" __global__ void add(const float* a, const float* b, float* out) {
-  out[threadIdx.x] = a[threadIdx.x] + b[threadIdx.x];
-}"""
 
 
 @triton.jit  # type: ignore[untyped-decorator]
@@ -49,20 +44,15 @@ def _host_us(calls: Mapping[str, Call]) -> dict[str, float]:
 
 def launch(harness: Harness) -> Iterator[Row]:
     a, b, out = (harness.randn(32, 32) for _ in range(3))
-    backend, values = harness.backend, b[None]
+    values = b[None]
     dense = Float32SimtMatmul(32, 32, 32)
     sparse = BlockSparseDot(32, BlockLayout.from_mask([[True]], 32))
-
-    module = backend.module_load(backend.compiler.compile(_ADD, ["add"]))
-    function = driver.cuModuleGetFunction(module, b"add")[1]
-    pointers = [ctypes.c_void_p(tensor.data_ptr()) for tensor in (a, b, out)]
-    packed = (ctypes.c_void_p * 3)(*map(ctypes.addressof, pointers))
-    raw = function, 1, 1, 1, 32, 1, 1, 0, driver.CUstream(0), ctypes.addressof(packed), 0
+    bare, bare_call = bare_launch(harness.backend, a.data_ptr(), b.data_ptr(), out.data_ptr())
 
     us = _host_us(
         {
             "Triton": lambda: _triton_add[(1,)](a, b, out, 1024, 1024),
-            "cuLaunchKernel": functools.partial(driver.cuLaunchKernel, *raw),
+            bare: bare_call,
             "dense call": lambda: dense(a, b, out=out),
             "sparse call": lambda: sparse(a, values, out=out),
             "dense bound": dense.bind(a, b, out=out),
@@ -70,7 +60,7 @@ def launch(harness: Harness) -> Iterator[Row]:
         }
     )
     for case in ("dense call", "sparse call", "dense bound", "sparse bound"):
-        peer = "Triton" if case.endswith("call") else "cuLaunchKernel"
+        peer = "Triton" if case.endswith("call") else bare
         row = {"case": case, "opkit_us": us[case], "peer": peer, "peer_us": us[peer]}
         yield row | {"time_over_peer": us[case] / us[peer]}
 
@@ -80,7 +70,7 @@ def first_call(harness: Harness) -> Iterator[Row]:
         with tempfile.TemporaryDirectory() as folder:
             for cache in ("cold", "warm"):
                 module = f"{__package__}.first_call"
-                command = [sys.executable, "-m", module, name, str(harness.backend.device)]
+                command = [sys.executable, "-m", module, name, *str(harness.backend).split(":")]
                 settings = os.environ | {"OPKIT_CACHE_DIR": folder, "OPKIT_TUNING": "none"}
                 figures = json.loads(subprocess.check_output(command, env=settings))
                 yield {"case": f"{name}, {cache} cache", **figures}

@@ -76,12 +76,12 @@ def _load(name: str) -> Any:
     try:
         return getattr(importlib.import_module(f"{__package__}.{module}"), attribute)
     except ModuleNotFoundError as error:
-        remedy = "install PyTorch's CUDA build, which brings Triton: pip install torch"
+        remedy = "install PyTorch's CUDA or ROCm build, which brings Triton: pip install torch"
         raise UnavailableError(f"the benchmark's peers need {error.name}", remedy) from None
 
 
 def open_harness(device: int, tuning: str) -> Harness:
-    backend = get_backend("cuda", device=device)
+    backend = get_backend(_load("harness.GPU"), device=device)
     harness: Harness = _load("harness.Harness")(backend, tuning)
     return harness
 

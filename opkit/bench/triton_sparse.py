@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from ..layout import BlockLayout
-from .harness import Call, Harness
+from .harness import GPU, Call, Harness
 
 
 @triton.jit  # type: ignore[untyped-decorator]
@@ -42,7 +42,8 @@ def candidates(x: torch.Tensor, values: torch.Tensor, layout: BlockLayout) -> di
         return out
 
     calls: dict[str, Call] = {}
-    for config in itertools.product((64, 128, 256), (4, 8), (3, 4, 5)):
+    depths = (1, 2, 3) if GPU == "hip" else (3, 4, 5)  # AMD's cards have less shared memory
+    for config in itertools.product((64, 128, 256), (4, 8), depths):
         with contextlib.suppress(triton.OutOfResources):
             run(*config)
             calls[str(config)] = functools.partial(run, *config)

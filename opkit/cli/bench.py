@@ -24,7 +24,7 @@ def _suite(name: str) -> str:
 
 
 def add_parser(commands: Any) -> None:
-    about = "time opkit beside its peers on an NVIDIA GPU, on the suites or on your own shapes"
+    about = "time opkit beside its peers on a GPU, on the suites or on your own shapes"
     example = "bench dense-bfloat16 --shapes shapes.csv --tuning none --plot speed.png"
     parser = output.add_command(commands, "bench", run, about, example)
     names = ", ".join(report.SUITES)
