@@ -69,9 +69,10 @@ struct Barrier {
 };
 
 // Copies a box into the first Blocks blocks of the cluster, and reports its bytes to `arrived`.
-// What is read only Once is the first to leave L2, which spares what is there already.
-template <int Blocks, bool Once>
-OPKIT_DEVICE void load_box(uint32 to, const TensorMap& map, int x, int y, int z, Barrier arrived) {
+// What is read only `once` is the first to leave L2, which spares what is there already.
+template <int Blocks>
+OPKIT_DEVICE void load_box(uint32 to, const TensorMap& map, int x, int y, int z, Barrier arrived,
+                           bool once) {
 #define OPKIT_LOAD(how, extra, ...)                                                              \
   asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes" how \
                " [%0], [%1, {%2, %3, %4}], [%5]" extra ";" ::"r"(to),                            \
@@ -79,7 +80,7 @@ OPKIT_DEVICE void load_box(uint32 to, const TensorMap& map, int x, int y, int z,
                : "memory")
   if constexpr (Blocks > 1) {
     OPKIT_LOAD(".multicast::cluster", ", %6", "h"(short((1 << Blocks) - 1)));
-  } else if constexpr (Once) {
+  } else if (once) {
     uint64 policy;
     asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
     OPKIT_LOAD(".L2::cache_hint", ", %6", "l"(policy));
@@ -177,12 +178,12 @@ struct Box {
     return {(address & 0x3ffff) / 16 | kNextChunk << 16, kNextEightRows | kSwizzle << 30};
   }
 
-  template <int Blocks = 1, bool Once = false>
+  template <int Blocks = 1>
   OPKIT_DEVICE static void load(uint32 to, const TensorMap& map, int line, int k, int layer,
-                                Barrier arrived) {
+                                Barrier arrived, bool once = false) {
     OPKIT_UNROLL
     for (int i = 0; i < kFast; i += kWidth, to += kChunk) {
-      load_box<Blocks, Once>(to, map, (AlongK ? k : line) + i, AlongK ? line : k, layer, arrived);
+      load_box<Blocks>(to, map, (AlongK ? k : line) + i, AlongK ? line : k, layer, arrived, once);
     }
   }
 };

@@ -42,7 +42,7 @@ class HopperSparseTile {
   using X = Box<M, K, AlongKX>;
   using W = Box<Block, kSide, AlongKW>;
   using Sums = float[kStrips * kN / 2];
-  using Writer = TileWriter<64, kSide, Buffers>;
+  using Writer = TileWriter<kStrips, kN, kSide, Buffers>;
   using Pipe = Pipeline<kConsumers * Writer::kSharedBytes, RingBytes, kConsumers, Cluster>;
 
   Pipe pipe_;
@@ -55,7 +55,7 @@ class HopperSparseTile {
   OPKIT_DEVICE void run(const TensorMap& x, const TensorMap& w, const Out& out,
                         const SparseTables& tables) {
     Tasks tasks(tables.tasks + blockIdx.x / Cluster);
-    if (threadIdx.x == 32) x.prefetch(), w.prefetch();
+    if (threadIdx.x == 32) x.prefetch(), w.prefetch(), out.prefetch();
     // Together the blocks draw the steps into L2, while each still waits for its first task.
     const int64 line = int64(threadIdx.x) * gridDim.x + blockIdx.x;
     if (line * 32 < tables.step_words)
@@ -89,12 +89,8 @@ class HopperSparseTile {
       Sums sums = {};
       OPKIT_NO_UNROLL
       for (int i = task.steps; i > 0; --i) multiply(sums, index);
-      OPKIT_UNROLL
-      for (int i = 0; i < kStrips * kN; i += 64) {
-        writer.write(out, sums + i / 2, 0, top(task) + (index * kStrips + i / kN) * 64, [&](int n) {
-          return __shfl_sync(~0u, column, (i % kN + n) / Block) * Block + i % kN % Block / 64 * 64;
-        });
-      }
+      writer.write(out, sums, 0, top(task),
+                   [&](int n) { return __shfl_sync(~0u, column, n / Block) * Block + n % Block; });
     }
   }
 
@@ -141,7 +137,7 @@ class HopperSparseTile {
         const Barrier arrived = pipe_.acquire(room, true, mask);
         if (lane_ == 0) X::load(room.address, x, top(task), k, 0, arrived);
         if (batch.weight >= 0 && uint32(place + warp) % Cluster == rank_) {
-          W::template load<Cluster, OnceW>(to, w, 0, depth, batch.weight, arrived);
+          W::template load<Cluster>(to, w, 0, depth, batch.weight, arrived, OnceW);
         }
       }
     }

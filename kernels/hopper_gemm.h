@@ -15,6 +15,7 @@ namespace opkit {
 struct FactorSteps {
   int32 layer;  // 1, or 0 if one matrix serves the whole batch
   int32 plane;  // from one third to the next, along the fastest axis
+  int32 once;   // no later tile reads it again
 };
 
 struct GemmWork {
@@ -36,7 +37,7 @@ class HopperGemmTile {
 
   using A = Box<M, kDepth, AlongKA>;
   using B = Box<N, kDepth, AlongKB>;
-  using Writer = TileWriter<kWidth, kWidth, Buffers>;
+  using Writer = TileWriter<kStrips, N, kWidth, Buffers>;
   using Sums = float[kStrips * N / 2];
   static constexpr int kSlab = A::kBytes + B::kBytes;
 
@@ -48,7 +49,7 @@ class HopperGemmTile {
   template <class Out>
   OPKIT_DEVICE void run(const TensorMap& a, const TensorMap& b, const Out& out,
                         const GemmWork& work) {
-    if (threadIdx.x == 32) a.prefetch(), b.prefetch();
+    if (threadIdx.x == 32) a.prefetch(), b.prefetch(), out.prefetch();
     allow_next_launch();
     pipe_.run(
         [&](int warp) {
@@ -96,9 +97,9 @@ class HopperGemmTile {
       const Barrier arrived = pipe_.acquire(room, true, 0);
       const uint32 to = room.address + slab * kSlab + piece * PieceA::kBytes;
       if (slab < kSlabs && of_a) {
-        PieceA::load(to, a, line, first + done, layer, arrived);
+        PieceA::load(to, a, line, first + done, layer, arrived, work.a.once);
       } else if (slab < kSlabs && (piece + room.step) % Cluster == blockIdx.x % Cluster) {
-        PieceB::template load<Cluster>(to, b, line, first + done, layer, arrived);
+        PieceB::template load<Cluster>(to, b, line, first + done, layer, arrived, work.b.once);
       }
       __syncwarp();
     }
@@ -112,11 +113,7 @@ class HopperGemmTile {
     } else {
       accumulate(sums, task.part.depth, index);
     }
-    OPKIT_UNROLL
-    for (int i = 0; i < kStrips * N; i += kWidth) {
-      const int top = task.top + (index * kStrips + i / N) * 64;
-      writer.write(out, sums + i / 2, task.layer, top, [&](int) { return task.left + i % N; });
-    }
+    writer.write(out, sums, task.layer, task.top, [&](int n) { return task.left + n; });
   }
 
   // A step is released only once the next is queued, so the tensor cores never run dry.

@@ -9,27 +9,32 @@ namespace opkit {
 // Threads write their own sums, which for float32 fills whole sectors.
 template <class Out>
 struct DirectOutput {
+  static constexpr bool kReads = Out::kReads;
+
   Out product;
   int32 rows, columns;
+
+  OPKIT_DEVICE void prefetch() const {}
 };
 
 // 16-bit results gather in shared memory, and then threads write them along the fastest axis.
 template <class Out, bool RowMajor>
-struct StagedOutput {
-  DirectOutput<Out> direct;
-};
+struct StagedOutput : DirectOutput<Out> {};
 
 // Likewise, but the copy engine writes them, while the next tile runs.
 template <class Out, bool RowMajor>
-struct MappedOutput {
-  DirectOutput<Out> direct;
+struct MappedOutput : DirectOutput<Out> {
   TensorMap map;
+
+  OPKIT_DEVICE void prefetch() const { map.prefetch(); }
 };
 
-// Takes 64 x Width sums at a time. Their columns are runs of Side, which need not be neighbours
+// Takes Strips x 64 rows of N sums. Their columns are runs of Side, which need not be neighbours
 // in the output: `left(n)` is where column n goes, and is past the edge for one that is not wanted.
-template <int Width, int Side, int Buffers>
+template <int Strips, int N, int Side, int Buffers>
 class TileWriter {
+  static constexpr int kWidth = lesser(N, 64);  // of a piece, which has 64 rows
+
  public:
   static constexpr int kBuffer = 64 * 64 * 2, kSharedBytes = Buffers * kBuffer;
 
@@ -39,53 +44,23 @@ class TileWriter {
 
   OPKIT_DEVICE ~TileWriter() { wait_stores<0>(); }
 
+  // `top` is the row at which the first warpgroup's strips start.
   template <class Out, class Left>
-  OPKIT_DEVICE void write(const DirectOutput<Out>& out, const float* sums, int layer, int top,
-                          Left left) const {
+  OPKIT_DEVICE void write(const Out& out, float* sums, int layer, int top, Left left) {
+    top += index_ * Strips * 64;
+    // With no edge to test for, all reads go out together, and those of a bias are shared.
+    bool inside = Out::kReads && top + Strips * 64 <= out.rows;
     OPKIT_UNROLL
-    for (int i = 0; i < Width / 2; i += 2) {
-      const Pair pair = locate(out, top, left, i);
-      if (pair.count <= 0) continue;
-      out.product.store(layer, pair.row, pair.column, Vector<float, 2>{sums[i], sums[i + 1]},
-                        pair.count);
+    for (int n = 0; Out::kReads && n < N; n += Side) inside &= left(n) <= out.columns - Side;
+    if (inside) {
+      finish<true>(out, sums, layer, top, left);
+    } else {
+      finish<false>(out, sums, layer, top, left);
     }
-  }
-
-  template <class Out, bool RowMajor, class Left>
-  OPKIT_DEVICE void write(const MappedOutput<Out, RowMajor>& out, const float* sums, int layer,
-                          int top, Left left) {
-    if (warp_ == 0) wait_stores<Buffers - 1>();
-    const uint32 buffer = stage<RowMajor>(out.direct, sums, layer, top, left);
-    if (warp_ > 0) return;
     OPKIT_UNROLL
-    for (int n = 0; n < Width; n += Side) {
-      const int column = left(n), x = RowMajor ? column : top, y = RowMajor ? top : column;
-      if (lane_ == 0) store_box(buffer + n * 128, out.map, x, y, layer);
-    }
-    commit_stores();
-  }
-
-  template <class Out, bool RowMajor, class Left>
-  OPKIT_DEVICE void write(const StagedOutput<Out, RowMajor>& out, const float* sums, int layer,
-                          int top, Left left) {
-    using Part = Box<64, Side, RowMajor>;
-    const auto& direct = out.direct;
-    const uint32 buffer = stage<RowMajor>(direct, sums, layer, top, left);
-    const int fast = threadIdx.x % Part::kFast, first = threadIdx.x % 128 / Part::kFast;
-    OPKIT_UNROLL
-    for (int n = 0; n < Width; n += Side) {
-      const int start = left(n);
-#pragma unroll 8
-      for (int i = 0; i < Side / 2; ++i) {
-        const int slow = first + i * (128 / Part::kFast);
-        const int row = RowMajor ? slow : fast, column = RowMajor ? fast : slow;
-        const uint32 from = Part::swizzled(buffer + n * 128 + Part::offset(row, column));
-        typename Out::Element value;
-        asm volatile("ld.shared.b16 %0, [%1];" : "=h"(value.bits) : "r"(from));
-        if (top + row < direct.rows && start + column < direct.columns) {
-          *direct.product.out.at(layer, top + row, start + column) = value;
-        }
-      }
+    for (int i = 0; i < Strips * N; i += kWidth) {
+      write_piece(out, sums + i / 2, layer, top + i / N * 64,
+                  [&](int n) { return left(i % N + n); });
     }
   }
 
@@ -96,31 +71,83 @@ class TileWriter {
   };
 
   template <class Out, class Left>
-  OPKIT_DEVICE Pair locate(const DirectOutput<Out>& out, int top, Left left, int i) const {
-    const int n = i / 4 * 8, row = top + warp_ * 16 + i % 4 * 4 + lane_ / 4;
+  OPKIT_DEVICE Pair locate(const Out& out, int top, Left left, int i) const {
+    const int n = i / 4 * 8 % N, row = top + 2 * i / N * 64 + warp_ * 16 + i % 4 * 4 + lane_ / 4;
     const int column = left(n / Side * Side) + n % Side + lane_ % 4 * 2;
     return {row, column, row < out.rows ? out.columns - column : 0};
   }
 
-  // Fills the next buffer with the rounded results, and returns its address.
-  template <bool RowMajor, class Out, class Left>
-  OPKIT_DEVICE uint32 stage(const DirectOutput<Out>& out, const float* sums, int layer, int top,
-                            Left left) {
-    using Part = Box<64, Side, RowMajor>;
-    float results[Width / 2];
+  template <bool Inside, class Out, class Left>
+  OPKIT_DEVICE void finish(const Out& out, float* sums, int layer, int top, Left left) const {
     OPKIT_UNROLL
-    for (int i = 0; i < Width / 2; i += 2) {
+    for (int i = 0; i < Strips * N / 2; i += 2) {
       const Pair pair = locate(out, top, left, i);
-      const auto done = out.product.finish(layer, pair.row, pair.column,
-                                           Vector<float, 2>{sums[i], sums[i + 1]}, pair.count);
-      results[i] = done.at[0], results[i + 1] = done.at[1];
+      const auto done =
+          out.product.finish(layer, pair.row, pair.column, Vector<float, 2>{sums[i], sums[i + 1]},
+                             Inside ? 2 : pair.count);
+      sums[i] = done.at[0], sums[i + 1] = done.at[1];
     }
+  }
+
+  template <class Out, class Left>
+  OPKIT_DEVICE void write_piece(const DirectOutput<Out>& out, const float* results, int layer,
+                                int top, Left left) const {
+    OPKIT_UNROLL
+    for (int i = 0; i < kWidth / 2; i += 2) {
+      const Pair pair = locate(out, top, left, i);
+      if (pair.count <= 0) continue;
+      out.product.store_finished(layer, pair.row, pair.column,
+                                 Vector<float, 2>{results[i], results[i + 1]}, pair.count);
+    }
+  }
+
+  template <class Out, bool RowMajor, class Left>
+  OPKIT_DEVICE void write_piece(const MappedOutput<Out, RowMajor>& out, const float* results,
+                                int layer, int top, Left left) {
+    if (warp_ == 0) wait_stores<Buffers - 1>();
+    const uint32 buffer = stage<typename Out::Element, RowMajor>(results);
+    if (warp_ > 0) return;
+    OPKIT_UNROLL
+    for (int n = 0; n < kWidth; n += Side) {
+      const int column = left(n), x = RowMajor ? column : top, y = RowMajor ? top : column;
+      if (lane_ == 0) store_box(buffer + n * 128, out.map, x, y, layer);
+    }
+    commit_stores();
+  }
+
+  template <class Out, bool RowMajor, class Left>
+  OPKIT_DEVICE void write_piece(const StagedOutput<Out, RowMajor>& out, const float* results,
+                                int layer, int top, Left left) {
+    using Part = Box<64, Side, RowMajor>;
+    const uint32 buffer = stage<typename Out::Element, RowMajor>(results);
+    const int fast = threadIdx.x % Part::kFast, first = threadIdx.x % 128 / Part::kFast;
+    OPKIT_UNROLL
+    for (int n = 0; n < kWidth; n += Side) {
+      const int start = left(n);
+#pragma unroll 8
+      for (int i = 0; i < Side / 2; ++i) {
+        const int slow = first + i * (128 / Part::kFast);
+        const int row = RowMajor ? slow : fast, column = RowMajor ? fast : slow;
+        const uint32 from = Part::swizzled(buffer + n * 128 + Part::offset(row, column));
+        typename Out::Element value;
+        asm volatile("ld.shared.b16 %0, [%1];" : "=h"(value.bits) : "r"(from));
+        if (top + row < out.rows && start + column < out.columns) {
+          *out.product.out.at(layer, top + row, start + column) = value;
+        }
+      }
+    }
+  }
+
+  // Fills the next buffer with the rounded results, and returns its address.
+  template <class T, bool RowMajor>
+  OPKIT_DEVICE uint32 stage(const float* results) {
+    using Part = Box<64, Side, RowMajor>;
     const uint32 buffer = buffers_ + turn_++ % Buffers * kBuffer;
     sync_warpgroup(index_);
     OPKIT_UNROLL
-    for (int n = 0; n < Width; n += 16) {
+    for (int n = 0; n < kWidth; n += 16) {
       const uint32 corner = buffer + n / Side * Part::kBytes + Part::offset(warp_ * 16, n % Side);
-      store_fragment<typename Out::Element, RowMajor>(Part::fragment_row(corner), results + n / 2);
+      store_fragment<T, RowMajor>(Part::fragment_row(corner), results + n / 2);
     }
     fence_for_stores();
     sync_warpgroup(index_);

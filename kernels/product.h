@@ -45,15 +45,61 @@ struct Rows {
   OPKIT_DEVICE Index step() const { return How == kStrided ? column_stride : 1; }
 };
 
+// An operand of an epilogue. It may be the same for all rows, or for all columns.
+template <class T, class Index, Access How, bool ByRow, bool ByColumn>
+struct Extra {
+  Rows<T, Index, How> values;
+
+  template <int N>
+  OPKIT_DEVICE Vector<T, N> load(Index batch, Index row, Index column, int count) const {
+    if (ByColumn) return values.template load<N>(batch, ByRow ? row : 0, column, count);
+    const T value = values.template load<1>(batch, ByRow ? row : 0, 0, count).at[0];
+    Vector<T, N> run;
+    OPKIT_UNROLL
+    for (int i = 0; i < N; ++i) run.at[i] = value;
+    return run;
+  }
+};
+
+// Applies Function to a sum and its extra operands, which lie in memory last to first.
+template <class Function, class... Extras>
+struct Epilogue {
+  template <class Sum, int N, class... Runs>
+  OPKIT_DEVICE void apply(int64, int64, int64, Vector<Sum, N>& run, int, Runs... extras) const {
+    OPKIT_UNROLL
+    for (int i = 0; i < N; ++i) run.at[i] = Sum(Function{}(run.at[i], extras.at[i]...));
+  }
+};
+
+template <class Function, class First, class... Rest>
+struct Epilogue<Function, First, Rest...> : Epilogue<Function, Rest...> {
+  First first;
+
+  template <class Sum, int N, class... Runs>
+  OPKIT_DEVICE void apply(int64 batch, int64 row, int64 column, Vector<Sum, N>& run, int count,
+                          Runs... earlier) const {
+    Epilogue<Function, Rest...>::apply(batch, row, column, run, count, earlier...,
+                                       first.template load<N>(batch, row, column, count));
+  }
+};
+
+struct Identity {
+  template <class Sum>
+  OPKIT_DEVICE Sum operator()(Sum sum) const {
+    return sum;
+  }
+};
+
 enum Scaling {
   kPlain,    // the sum
   kScaled,   // alpha * sum
   kBlended,  // alpha * sum + beta * (what was there), which is not read if beta is zero
 };
 
-template <class Out, Scaling How>
-struct Product {
+template <class Out, Scaling How, class Function = Identity, class... Extras>
+struct Product : Epilogue<Function, Extras...> {
   using Element = typename Out::Element;
+  static constexpr bool kReads = How == kBlended || sizeof...(Extras) > 0;
 
   Out out;
   float alpha, beta;
@@ -69,17 +115,23 @@ struct Product {
       OPKIT_UNROLL
       for (int i = 0; i < N; ++i) run.at[i] = multiply_add(Sum(beta), Sum(old.at[i]), run.at[i]);
     }
+    this->apply(batch, row, column, run, count);
     return run;
+  }
+
+  template <class Sum, int N>
+  OPKIT_DEVICE void store_finished(int64 batch, int64 row, int64 column,
+                                   const Vector<Sum, N>& results, int count) const {
+    Vector<Element, N> run;
+    OPKIT_UNROLL
+    for (int i = 0; i < N; ++i) run.at[i] = results.at[i];
+    out.store(batch, row, column, run, count);
   }
 
   template <class Sum, int N>
   OPKIT_DEVICE void store(int64 batch, int64 row, int64 column, const Vector<Sum, N>& sums,
                           int count) const {
-    const auto results = finish(batch, row, column, sums, count);
-    Vector<Element, N> run;
-    OPKIT_UNROLL
-    for (int i = 0; i < N; ++i) run.at[i] = results.at[i];
-    out.store(batch, row, column, run, count);
+    store_finished(batch, row, column, finish(batch, row, column, sums, count), count);
   }
 };
 

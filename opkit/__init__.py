@@ -1,5 +1,6 @@
 """GPU operators that write, compile, tune, cache and launch their own kernels."""
 
+from .auto_matmul.function import MatmulChoice, explain_matmul, matmul
 from .backends.array import DeviceArray
 from .backends.base import Backend, Kernel
 from .backends.compiler import Compiled, Compiler, KernelResources
@@ -49,6 +50,7 @@ __all__ = [
     "Kernel",
     "KernelResources",
     "Launch",
+    "MatmulChoice",
     "Operand",
     "Operator",
     "OpkitError",
@@ -66,8 +68,10 @@ __all__ = [
     "XdlopsGemm",
     "available_backends",
     "erf",
+    "explain_matmul",
     "gelu",
     "get_backend",
+    "matmul",
     "relu",
     "sigmoid",
     "silu",

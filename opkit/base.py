@@ -61,6 +61,10 @@ class Operator(Value, ABC):
 
     # Hooks with a default.
 
+    def infer(self, *operands: Any) -> Self:
+        """The operator for these inputs and any outputs, if it left shapes or dtypes open."""
+        return self
+
     def search_space(self, target: Target) -> Sequence[Config]:
         """Every valid config, the most promising first."""
         return [Config()]
@@ -102,6 +106,10 @@ class Operator(Value, ABC):
         read = [operand for operand in self.outputs if operand.read]
         return sum(operand.spec.nbytes for operand in (*self.inputs, *self.outputs, *read))
 
+    def _decide(self, backend: Backend, mode: str, may_time: bool) -> tuple[Operator, Config]:
+        """What a call runs. Only `opkit.matmul` has more to choose than a config."""
+        return self, tuning.choose(self, backend, mode, may_time)
+
     # What users call.
 
     @final
@@ -131,11 +139,12 @@ class Operator(Value, ABC):
 
         A layout that the operator does not accept counts as packed, since a call would copy it.
         """
-        declared = checks.operands(self)
-        given = checks.specs(self, operands)
+        op = checks.inferred(self, operands)
+        declared = checks.operands(op)
+        given = checks.specs(op, operands)
         packed = tuple(operand.spec for operand in declared)
         taken = tuple(s if o.accepts(s) else o.spec for o, s in zip(declared, given, strict=True))
-        special = copy.copy(self)
+        special = copy.copy(op)
         object.__setattr__(special, "_layouts", None if taken == packed else taken)
         return special
 

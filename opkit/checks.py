@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from . import interop
 from .backends.base import Backend
@@ -14,6 +14,8 @@ from .operand import Operand
 
 if TYPE_CHECKING:
     from .base import Operator
+
+_Operator = TypeVar("_Operator", bound="Operator")
 
 
 def label(op: Operator, operand: Operand) -> str:
@@ -39,11 +41,25 @@ def count(op: Operator, what: str, declared: Sequence[Operand], given: int) -> N
         )
 
 
+def packed_spec(what: str, array: Any) -> TensorSpec:
+    """The shape and dtype of an array or a spec."""
+    if not (interop.kind_of(array) or interop.is_host(array) or isinstance(array, TensorSpec)):
+        raise ArgumentTypeError(f"{what}: expected an array or a TensorSpec, got {array!r:.80}")
+    try:
+        return TensorSpec(*interop.shape_and_dtype(array))
+    except ArgumentTypeError as error:
+        raise ArgumentTypeError(f"{what}: {error}") from None
+
+
+def inferred(op: _Operator, arrays: Sequence[Any]) -> _Operator:
+    if len(arrays) != len(op.inputs):
+        count(op, "operands", operands(op), len(arrays))
+    return op.infer(*arrays)
+
+
 def specs(op: Operator, arrays: Sequence[Any]) -> list[TensorSpec]:
     """A spec for every operand, from arrays or specs for the inputs and optionally the outputs."""
     declared = operands(op)
-    if len(arrays) != len(op.inputs):
-        count(op, "operands", declared, len(arrays))
     for operand, array in zip(declared, arrays, strict=False):
         if not (interop.kind_of(array) or interop.is_host(array) or isinstance(array, TensorSpec)):
             raise _not_an_array(op, operand, array)
@@ -80,7 +96,7 @@ def call(op: Operator, inputs: int, arrays: Sequence[Any]) -> list[TensorSpec]:
             raise _not_an_array(op, operand, array)
         if kind and (fault := kind.fault(array)):
             raise ArgumentError(f"{label(op, operand)}: {fault}")
-    found = specs(op, arrays)
+    found = specs(inferred(op, arrays), arrays)
     for operand, array in zip(op.outputs, outputs, strict=False):
         writable(label(op, operand), array)
     return found

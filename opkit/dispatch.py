@@ -103,10 +103,10 @@ def _look_up(
 
     def build() -> Route:
         if config is None:
-            chosen = tuning.choose(special, place, mode, may_time=not capturing)
+            runs, chosen = special._decide(place, mode, may_time=not capturing)
         else:
-            chosen = planning.valid(special, place.target, config)
-        return Route(special, place, chosen, specs, kind, arrays)
+            runs, chosen = special, planning.valid(special, place.target, config)
+        return Route(runs, place, chosen, specs, kind, arrays)
 
     # A capture may have settled for an untuned config, which later calls must not inherit.
     return build() if capturing else Backend.calls.get(tuple(key), build), pointers
@@ -167,7 +167,8 @@ def _call_on_host(
         return backend.to_device(host) if read else backend.empty(host.shape, host.dtype)
 
     results = [upload(out, operand.read) for out, operand in zip(outs, op.outputs, strict=False)]
-    results = results or [backend.empty(o.spec.shape, o.spec.dtype) for o in op.outputs]
+    declared = () if outs else checks.inferred(op, inputs).outputs
+    results += [backend.empty(operand.spec.shape, operand.spec.dtype) for operand in declared]
     call(op, tuple(map(upload, inputs)), results, stream, backend, mode, config)
     hosts = [r.numpy() if r.spec.is_contiguous else r.T.numpy().T for r in results]
     for out, host in zip(outs, hosts, strict=False):

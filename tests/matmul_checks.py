@@ -5,11 +5,18 @@ from numpy.testing import assert_array_equal
 from support import Guarded, integers
 
 
+def one_of_each(op, backend, split=False):
+    """The most promising config of each family of kernels."""
+    space = reversed(op.search_space(backend.target))
+    return [*{c.get("kernel"): c for c in space if (c.get("split_k", 1) > 1) == split}.values()]
+
+
 def run_guarded(op, backend, config, hosts, old, views, expected):
     dtypes = [spec.dtype for spec in op.specs.values()]
     hosts = [host.astype(dtype) for host, dtype in zip(hosts, dtypes, strict=False)]
     # NaN around the inputs, so that a read past an edge cannot hide behind a factor of zero.
-    inputs = [Guarded(backend, h, view, np.nan) for h, view in zip(hosts, views, strict=False)]
+    guards = [99 if host.dtype.kind == "i" else np.nan for host in hosts]
+    inputs = [Guarded(backend, *each) for each in zip(hosts, views, guards, strict=False)]
     result = Guarded(backend, old.astype(dtypes[-1]), views[-1])
     op(*(x.array for x in inputs), out=result.array, config=config)
     rounded = expected.astype(dtypes[-1])

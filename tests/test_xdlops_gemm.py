@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from matmul_checks import check
+from matmul_checks import check, one_of_each
 from numpy.testing import assert_array_equal
 from support import VIEWS, in_parallel, integers, pairwise
 
@@ -14,12 +14,6 @@ FORMATS = {
     "thirds": {"dtype": "float32"},
     "tf32": {"dtype": "float32", "tf32": True},
 }
-
-
-def one_of_each(op, backend, split=False):
-    """The most promising config of each family of kernels."""
-    space = op.search_space(backend.target)
-    return [*{c.kernel: c for c in reversed(space) if (c.split_k > 1) == split}.values()]
 
 
 @pytest.mark.parametrize(("name", "trans_a"), [("float16", False), ("thirds", True)])

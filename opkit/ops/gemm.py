@@ -12,13 +12,15 @@ from typing import Any, cast
 
 import numpy as np
 
+from ..backends.base import Backend
 from ..backends.errors import ArgumentError, ArgumentTypeError
 from ..backends.spec import DType, HostArray, as_dtype, as_integer
 from ..backends.target import Target
-from ..base import Operator
+from ..config import Config
 from ..operand import Operand, Verdict
+from .epilogue import Fusing
 from .matrix import Matrix, bucket
-from .product_check import check_product, dense_factor, product_samples
+from .product_check import Claim, dense_factor, product_samples
 
 _LARGEST = float(np.finfo(np.float32).max)
 
@@ -49,11 +51,12 @@ def set_dtypes(op: Any, allowed: Sequence[str]) -> None:
 
 
 @dataclass(frozen=True)
-class Gemm(Operator):
-    """`alpha * a @ b + beta * out`, summed in float32.
+class Gemm(Fusing):
+    """`epilogue(alpha * a @ b + beta * out, *extras)`, summed in float32 and rounded once.
 
     `a` is (m, k), or (k, m) with `trans_a`; `b` is (k, n), or (n, k) with `trans_b`. With `batch`,
     all three have a leading axis of that size. With `beta == 0`, `out` is never read.
+    The extras follow `a` and `b` in a call, and broadcast against the output.
     """
 
     m: int
@@ -65,6 +68,12 @@ class Gemm(Operator):
     batch: int | None = None
     alpha: float = 1.0
     beta: float = 0.0
+    epilogue: Any = None
+    epilogue_operands: Any = None
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        Backend.calls.clear()  # so that opkit.matmul chooses again
 
     def __post_init__(self) -> None:
         sizes = ("m", "n", "k") if self.batch is None else ("m", "n", "k", "batch")
@@ -75,12 +84,13 @@ class Gemm(Operator):
         ):
             for name in names:
                 object.__setattr__(self, name, convert(name, getattr(self, name)))
+        self._set_epilogue(self._shape(self.m, self.n))
 
     @abstractmethod
     def dtypes(self) -> tuple[DType, DType]:
         """The dtype of the inputs, and that of the output."""
 
-    def estimate(self, target: Target) -> float:
+    def estimate(self, target: Target, config: Config) -> float:
         """The seconds that a call should take, by which `opkit.matmul` chooses without timing."""
         return math.inf
 
@@ -103,6 +113,7 @@ class Gemm(Operator):
         return (
             Operand("a", self._shape(self.m, self.k, self.trans_a), dtype, layout="any"),
             Operand("b", self._shape(self.k, self.n, self.trans_b), dtype, layout="any"),
+            *self._extra_operands,
         )
 
     @property
@@ -124,7 +135,8 @@ class Gemm(Operator):
         product: HostArray = self.alpha * (a @ b)
         if self.beta and out is None:
             raise ArgumentError(f"beta is {self.beta}, so the reference needs out=")
-        return product + self.beta * np.asarray(out, np.float64) if self.beta else product
+        added = self.beta * np.asarray(out, np.float64) if self.beta else 0
+        return self._finish(product + added, *inputs[2:])
 
     def samples(self, rng: np.random.Generator) -> Sequence[Sequence[HostArray]]:
         return product_samples(self, self.k, rng)
@@ -132,10 +144,9 @@ class Gemm(Operator):
     def verify(self, result: Any, *inputs: Any, out: Any = None) -> Verdict:
         if type(self).reference is not Gemm.reference:  # a subclass computes something else
             return super().verify(result, *inputs, out=out)
-        a, b = self._factors(*inputs)
-        return check_product(
-            result, a, dense_factor(b), self.alpha, self.beta, out, self.input_rounding
-        )
+        a, b = self._factors(*inputs[:2])
+        claim = Claim(a, dense_factor(b), self.alpha, self.beta, out, self.input_rounding)
+        return claim.check(result, self.epilogue and self._finish, inputs[2:])
 
     def tuning_key(self) -> Any:
         sizes = bucket(self.batches), bucket(self.m), self.n, self.k

@@ -66,7 +66,7 @@ class GemmJob(ABC):
 
     @property
     def index(self) -> Index:
-        matrices = self.a, self.b, self.out.matrix, *self.packing.sources
+        matrices = self.a, self.b, *self.out.matrices, *self.packing.sources
         return Index.covering(matrices, self.workspace_bytes // 2)
 
     def cycles(self) -> float:
@@ -75,7 +75,8 @@ class GemmJob(ABC):
         return self.packing.cycles(self.target) + main + self.split.cycles(self.target)
 
     def source(self) -> str:
-        return self.main_source() + self.packing.source() + self.split.source(self.out)
+        kernels = self.main_source() + self.packing.source() + self.split.source(self.out)
+        return self.out.prelude() + kernels
 
     def launches(self) -> list[Launch]:
         main = dataclasses.replace(self.main_launch(), early=self.packing.nbytes > 0)
@@ -134,8 +135,8 @@ class JobGemm(Gemm):
     def search_space(self, target: Target) -> Sequence[Config]:
         return sorted(self._configs(target), key=lambda config: self._job(target, config).cycles())
 
-    def estimate(self, target: Target) -> float:
-        return self._job(target, self.heuristics(target)).cycles() * _SECONDS_PER_CYCLE
+    def estimate(self, target: Target, config: Config) -> float:
+        return self._job(target, config).cycles() * _SECONDS_PER_CYCLE
 
     def workspace_bytes(self, target: Target, config: Config) -> int:
         return self._job(target, config).workspace_bytes

@@ -81,9 +81,13 @@ class HopperJob(GemmJob):
         loaded = 2 * k * planes * (m + n / self._cluster)
         read = 2 * k * (products * m / 64 * (64 + n) + planes * (m + n))
         share = min(64, 40 * self.target.processors / (self._workers * self._cluster))
-        step = soft_max(products * m * n * k / 4096, read / 190, loaded / share, 130)
+        step = soft_max(products * m * n * k / 2048, read / 190, loaded / share, 130)
         tile = self.steps * step + 300 + m * n / 24
         return float(2000 + soft_max(ceil_div(self._tasks, self._workers) * tile, 0.8 * memory))
+
+    def _read_once(self) -> tuple[bool, bool]:
+        """Whether each factor may leave L2 at once."""
+        return self.grid[1] == 1, self.grid[0] == 1
 
     def main_source(self) -> str:
         a, b, output = self.a, self.b, self._output
@@ -97,8 +101,8 @@ class HopperJob(GemmJob):
         (m, n, k), cluster, narrow = self.size, self._cluster, Index(False)
         grid = tile_grid(self._rows, self.grid[1], _BAND_ROWS // (m * cluster))
         steps = (
-            Struct(*narrow(x.strides[0] != 0, hopper.plane_step(x) * (x.planes > 1)))
-            for x in (self.a, self.b)
+            Struct(*narrow(x.strides[0] != 0, hopper.plane_step(x) * (x.planes > 1), once))
+            for x, once in zip((self.a, self.b), self._read_once(), strict=True)
         )
         arguments = (
             hopper.tensor_map(self.a, 64, min(k, 64)),

@@ -7,8 +7,11 @@ a loss of precision.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from ..backends.spec import HostArray
@@ -19,10 +22,15 @@ from ..verification import epsilon, random_array, tiled, within
 from .matrix import sum_dtype
 
 _SAMPLED_ROWS = 6
+_FUSED_ELEMENTS, _FUSED_PRODUCTS = 1 << 20, 1 << 32  # the most that are checked, and worked out
+_ROWS = "sampled rows of the result"
 _CHUNK = 1 << 18  # elements converted to float64 at a time
 
 RightFactor = Callable[[HostArray, int], HostArray]
 """Multiplies a few float64 rows by the right factor, with its elements raised to a power."""
+
+Epilogue = Callable[..., HostArray]
+"""A function of sums and extra operands."""
 
 
 def product_samples(op: Operator, depth: int, rng: np.random.Generator) -> list[list[HostArray]]:
@@ -90,42 +98,79 @@ def _check_combination(
     return within("a sum over the result's rows", combine_rows(weights, result), expected, room)
 
 
-def check_product(
-    result: HostArray,
-    left: HostArray,
-    right: RightFactor,
-    alpha: float = 1,
-    beta: float = 0,
-    old: HostArray | None = None,
-    input_rounding: float = 0,
-) -> Verdict:
-    """Whether `result` is `alpha * left @ right + beta * old`, for one of the `product_samples`."""
-    if not result.size:
-        return Verdict()
-    rows, depth = left.shape[-2:]
-    old = old if beta else None
+@dataclass(frozen=True)
+class Claim:
+    """That a result is `alpha * left @ right + beta * old`, for one of the `product_samples`."""
 
-    if _is_whole(left):
-        weights = _weights(rows)
-        expected = alpha * right(combine_rows(weights, left), 1)
-        if old is None:
+    left: HostArray
+    right: RightFactor
+    alpha: float = 1
+    beta: float = 0
+    old: Any = None
+    input_rounding: float = 0
+
+    def check(
+        self, result: HostArray, epilogue: Epilogue | None, extras: Sequence[HostArray]
+    ) -> Verdict:
+        if not result.size:
+            return Verdict()
+        if epilogue:
+            return self._check_fused(result, epilogue, extras)
+        if _is_whole(self.left):
+            return self._check_all(result)
+        rows = result.shape[-2]
+        drawn = np.random.default_rng(1).integers(rows, size=_SAMPLED_ROWS)
+        chosen = np.unique([0, rows - 1, *drawn])
+        return within(_ROWS, result[..., chosen, :], *self._sums(chosen, epsilon(result.dtype)))
+
+    def _check_all(self, result: HostArray) -> Verdict:
+        alpha, weights = self.alpha, _weights(result.shape[-2])
+        expected = alpha * self.right(combine_rows(weights, self.left), 1)
+        if not self.beta:
+            exact = abs(alpha) == 1
             return _check_combination(
-                result, weights, expected, abs(alpha) == 1, 1e-6 * alpha**2 * (abs(alpha) != 1)
+                result, weights, expected, exact, 1e-6 * alpha**2 * (not exact)
             )
-        expected += beta * combine_rows(weights, old)
-        added = beta**2 * combine_rows(weights**2, old, np.square)
+        expected += self.beta * combine_rows(weights, self.old)
+        added = self.beta**2 * combine_rows(weights**2, self.old, np.square)
         return _check_combination(result, weights, expected, False, added)
 
-    chosen = np.unique([0, rows - 1, *np.random.default_rng(1).integers(rows, size=_SAMPLED_ROWS)])
-    part = left[..., chosen, :].astype(np.float64)
-    product, spread = right(part, 1), np.sqrt(right(part**2, 2))
-    added = np.zeros(1) if old is None else beta * old[..., chosen, :].astype(np.float64)
-    room = abs(alpha) * _sum_error(left, depth, product, spread)
-    room += abs(alpha) * input_rounding * (8 * spread + 2 * np.abs(product))
-    room += 2 * epsilon(result.dtype) * (np.abs(alpha * product) + np.abs(added))
-    return within(
-        "sampled rows of the result", result[..., chosen, :], alpha * product + added, room
-    )
+    def _sums(self, rows: HostArray, rounding: float) -> tuple[HostArray, HostArray]:
+        """These rows of the sums, and the error that they may have once rounded."""
+        part = self.left[..., rows, :].astype(np.float64)
+        product = self.right(part, 1)
+        added = self.beta * self.old[..., rows, :].astype(np.float64) if self.beta else 0
+        room = 2 * rounding * (np.abs(self.alpha * product) + np.abs(added))
+        if not _is_whole(self.left):
+            spread = np.sqrt(self.right(part**2, 2))
+            error = _sum_error(self.left, part.shape[-1], product, spread)
+            error += self.input_rounding * (8 * spread + 2 * np.abs(product))
+            room += abs(self.alpha) * error
+        return self.alpha * product + added, room
+
+    def _check_fused(
+        self, result: HostArray, epilogue: Epilogue, extras: Sequence[HostArray]
+    ) -> Verdict:
+        """Rows cannot be combined, so enough are checked to cross every tile of a usual size."""
+        rows, depth = self.left.shape[-2:]
+        count = min(_FUSED_ELEMENTS, _FUSED_PRODUCTS // max(depth, 1)) * rows // result.size
+        chosen = np.linspace(0, rows - 1, min(rows, max(_SAMPLED_ROWS, count))).astype(np.intp)
+        parts = [np.broadcast_to(extra, result.shape)[..., chosen, :] for extra in extras]
+        rounding = epsilon(sum_dtype(self.left.dtype))
+        sums, error = self._sums(chosen, rounding)
+        # The epilogue's own steps round too, at the size of what it adds up.
+        error += 8 * rounding * (1 + sum(np.abs(x.astype(np.float64)) for x in (sums, *parts)))
+        most = float(ml_dtypes.finfo(result.dtype).max)  # type: ignore[no-untyped-call]
+        expected, below, above, got = (
+            np.clip(x, -most, most)
+            for x in (
+                *(epilogue(sums + shift * error, *parts) for shift in (0, -1, 1)),
+                result[..., chosen, :].astype(np.float64),
+            )
+        )
+        moved = np.maximum(np.abs(below - expected), np.abs(above - expected))
+        room = 2 * moved + (2 * epsilon(result.dtype) + 64 * rounding) * (np.abs(expected) + 1)
+        return within(_ROWS, np.where(np.isnan(room), expected, got), expected, room)
 
 
 def _sum_error(factor: HostArray, depth: int, product: HostArray, spread: HostArray) -> HostArray:

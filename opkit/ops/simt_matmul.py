@@ -16,7 +16,6 @@ from ..config import Config
 from .gemm_job import GemmJob, JobGemm, TiledJob
 from .matrix import Matrix, bucket, cpp
 from .pack import Packing
-from .product import Product
 from .simt_tile import SimtTile
 from .split_k import split_counts
 from .tile import in_waves, soft_max
@@ -118,7 +117,7 @@ class Float32SimtMatmul(JobGemm):
         # Vectors go on the left, and a tile prefers an output with contiguous rows.
         swap = matrix.columns < matrix.rows if "sweep" in config else not matrix.row_major
         as_they_are = Packing((b, a) if swap else (a, b), lambda factor: True)
-        out = Product(matrix.transposed(swap), "kBlended", self.alpha, self.beta)
+        out = self._product("kBlended", self.alpha, self.beta).transposed(swap)
         if "sweep" in config:
             size = out.matrix.rows, *config.sweep
             return _GemvJob(target, as_they_are, out, size, config.split_k)

@@ -19,7 +19,6 @@ from .hopper_gemm import HopperJob
 from .matrix import bucket
 from .matrix_cores import MATRIX_TILES
 from .pack import Packing
-from .product import Product
 from .split_k import split_counts
 
 _DTYPES = ("float16", "bfloat16", "float32")
@@ -72,8 +71,8 @@ class XdlopsGemm(JobGemm):
                     yield from (Config(**shape, split_k=count) for count in splits)
 
     def _job(self, target: Target, config: Config) -> GemmJob:
-        a, b, matrix = self._matrices
-        out = Product(matrix, "kBlended" if self.beta else "kScaled", self.alpha, self.beta)
+        a, b, _ = self._matrices
+        out = self._product("kBlended" if self.beta else "kScaled", self.alpha, self.beta)
         if config.kernel == "wgmma":
             return HopperJob(target, a, b, out, self.tf32, config)
         family = MATRIX_TILES[config.kernel]

@@ -14,14 +14,13 @@ from ...backends.errors import ArgumentError, ArgumentTypeError
 from ...backends.launch import Launch
 from ...backends.spec import DType, HostArray, as_integer
 from ...backends.target import Target
-from ...base import Operator
 from ...config import Config
 from ...layout import BlockLayout
 from ...operand import Operand, Verdict
+from ..epilogue import Fusing
 from ..gemm import as_flag, set_dtypes
 from ..matrix import Matrix, bucket
-from ..product import Product
-from ..product_check import check_product, check_sampled, product_samples
+from ..product_check import Claim, check_sampled, product_samples
 from .hopper import HopperKernels, HopperSampledKernels
 from .problem import Kernels, Problem
 from .reference import dense_times_sparse, sampled_product
@@ -32,7 +31,7 @@ _DTYPES = ("float16", "bfloat16", "float32", "float64")
 
 
 @dataclass(frozen=True)
-class BlockSparseDot(Operator):
+class BlockSparseDot(Fusing):
     """A product in which the matrix W, whose blocks are `layout`, is a factor or the result.
 
     | mode  | call            | computes                               | with `transpose` |
@@ -41,7 +40,8 @@ class BlockSparseDot(Operator):
     | "sdd" | `op(a, b)`      | W's blocks of `a @ b`, of inner size m | refused          |
 
     `values` is `layout.pack(W)`. Absent blocks are skipped, not multiplied by zero. Sums are in
-    float32, or in float64 for float64, and `out_dtype` is by default `dtype`.
+    float32, or in float64 for float64, and `out_dtype` is by default `dtype`. A dense result goes
+    through `epilogue(sum, *extras)`; the extras follow in a call, and broadcast against it.
     """
 
     m: int
@@ -51,6 +51,8 @@ class BlockSparseDot(Operator):
     transpose: bool = False
     dtype: Any = "float32"
     out_dtype: Any = None
+    epilogue: Any = None
+    epilogue_operands: Any = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.layout, BlockLayout):
@@ -66,6 +68,9 @@ class BlockSparseDot(Operator):
         vars(self).update(m=as_integer("m", self.m), transpose=as_flag("transpose", self.transpose))
         if self.transpose and self.mode == "sdd":
             raise ArgumentError('transpose: "sdd" has none; pass transposed views of a and b')
+        if self.epilogue is not None and self.mode == "sdd":
+            raise ArgumentError('epilogue: "sdd" takes none, as its result is not dense')
+        self._set_epilogue(self.outputs[0].spec.shape)
 
     @property
     def _by_rows(self) -> bool:
@@ -87,7 +92,7 @@ class BlockSparseDot(Operator):
 
     @property
     def inputs(self) -> Sequence[Operand]:
-        return self._operands()[:2]
+        return [*self._operands()[:2], *self._extra_operands]
 
     @property
     def outputs(self) -> Sequence[Operand]:
@@ -95,8 +100,8 @@ class BlockSparseDot(Operator):
 
     @functools.cached_property
     def _problem(self) -> Problem:
-        of = {name: Matrix.of(name, spec) for name, spec in self.specs.items()}
-        layout, out = self.layout, Product(of["out"]).transposed(self.mode == "dsd")
+        of = {o.name: Matrix.of(o.name, self.specs[o.name]) for o in self.inputs[:2]}
+        layout, out = self.layout, self._product().transposed(self.mode == "dsd")
         if self.mode == "sdd":
             return Problem(layout, self.m, of["a"], of["b"].transposed(), out, sampled=True)
         x, w = of["x"].transposed(self.mode == "dsd"), of["values"].transposed(not self._by_rows)
@@ -119,18 +124,20 @@ class BlockSparseDot(Operator):
         return self._kernels(target, config).workspace_bytes()
 
     def source(self, target: Target, config: Config) -> str:
-        return self._kernels(target, config).source()
+        return self._problem.out.prelude() + self._kernels(target, config).source()
 
     def launches(self, target: Target, config: Config) -> Sequence[Launch]:
         return self._kernels(target, config).launches()
 
     def reference(self, *inputs: Any, out: Any = None) -> HostArray:
-        first, second = map(np.asarray, inputs)
+        first, second, *extras = map(np.asarray, inputs)
         if self.mode == "sdd":
             return sampled_product(first, second, self.layout)
         if self.mode == "dsd":
-            return dense_times_sparse(second.T, first, self.layout, self._by_rows).T
-        return dense_times_sparse(first, second, self.layout, self._by_rows)
+            sums = dense_times_sparse(second.T, first, self.layout, self._by_rows).T
+        else:
+            sums = dense_times_sparse(first, second, self.layout, self._by_rows)
+        return self._finish(sums, *extras)
 
     def samples(self, rng: np.random.Generator) -> Sequence[Sequence[HostArray]]:
         problem = self._problem
@@ -140,16 +147,17 @@ class BlockSparseDot(Operator):
     def verify(self, result: Any, *inputs: Any, out: Any = None) -> Verdict:
         if type(self).reference is not BlockSparseDot.reference:  # a subclass computes otherwise
             return super().verify(result, *inputs, out=out)
-        x, values = inputs
+        x, values, *extras = inputs
         if self.mode == "sdd":
             return check_sampled(result, x, values, self.layout)
         if self.mode == "dsd":
+            extras = [np.broadcast_to(extra, result.shape).T for extra in extras]
             result, x, values = result.T, values.T, x
 
         def times_w(rows: HostArray, power: int) -> HostArray:
             return dense_times_sparse(rows, values, self.layout, self._by_rows, power)
 
-        return check_product(result, x, times_w)
+        return Claim(x, times_w).check(result, self.epilogue and self._finish, extras)
 
     def tuning_key(self) -> Any:
         problem, layout = self._problem, self.layout

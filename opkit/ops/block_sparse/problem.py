@@ -37,7 +37,7 @@ class Problem:
     by_rows: bool = False
 
     def index(self, *counts: int) -> Index:
-        return Index.covering((self.a, self.b, self.out.matrix), *counts)
+        return Index.covering((self.a, self.b, *self.out.matrices), *counts)
 
     @functools.cached_property
     def counts(self) -> NDArray[np.int64]:

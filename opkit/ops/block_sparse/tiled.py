@@ -157,8 +157,7 @@ class TiledKernels:
     @property
     def _first_out(self) -> Product:
         out = self._split.first_out(self._problem.out)
-        matrix = _cut_into_blocks(out.matrix, self._block, not self._problem.sampled)
-        return dataclasses.replace(out, matrix=matrix)
+        return out.changed(lambda x: _cut_into_blocks(x, self._block, not self._problem.sampled))
 
     def source(self) -> str:
         main = _SOURCE.format(

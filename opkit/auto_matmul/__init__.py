@@ -1,0 +1,1 @@
+"""`opkit.matmul`: the rules of `np.matmul`, on whichever `Gemm` is fastest."""
