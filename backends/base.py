@@ -52,6 +52,9 @@ class Backend(ForkSafe):
     options: ClassVar[frozenset[str]] = frozenset()
     """The keywords that the constructor takes after the device's index."""
 
+    emulated: ClassVar[bool] = False
+    """Whether the host stands in for a GPU, so that a run proves less."""
+
     calls: ClassVar[Memo[Any]] = Memo(4096)
     """Finds the plan for a call. It spans all backends, since the key decides which one."""
 

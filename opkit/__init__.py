@@ -1,5 +1,8 @@
 """GPU operators that write, compile, tune, cache and launch their own kernels."""
 
+import importlib as _importlib
+import typing as _typing
+
 from .auto_matmul.function import MatmulChoice, explain_matmul, matmul
 from .backends.array import DeviceArray
 from .backends.base import Backend, Kernel
@@ -76,3 +79,12 @@ __all__ = [
     "sigmoid",
     "silu",
 ]
+
+_ON_FIRST_USE = ("testing",)  # subpackages that most programs need not load
+
+if not _typing.TYPE_CHECKING:  # a type checker would take it to allow any name
+
+    def __getattr__(name: str) -> object:
+        if name not in _ON_FIRST_USE:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return _importlib.import_module(f"{__name__}.{name}")

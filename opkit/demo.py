@@ -11,7 +11,7 @@ from . import BlockLayout, BlockSparseDot, Float32SimtMatmul, OpkitError, get_ba
 
 def run() -> None:
     backend = get_backend()
-    emulated = backend.name == "cpu"
+    emulated = backend.emulated
     where = "no GPU in use: the kernels are emulated" if emulated else "a GPU"
     print(f"Backend {backend.name} on {backend.device_name} ({where})")
 

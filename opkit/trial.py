@@ -1,4 +1,4 @@
-"""Runs and verifies the tuner's candidates on scratch data."""
+"""Runs and verifies configs on scratch data, for the tuner and for `check_operator`."""
 
 from __future__ import annotations
 
@@ -71,12 +71,20 @@ class Workspace:
 
 
 class Trial:
-    """One sample on the device, laid out as the operator expects."""
+    """One sample on the device, laid out as the operator expects.
+
+    `last_outputs` is a fingerprint of what the last check wrote.
+    """
 
     def __init__(
-        self, op: Operator, backend: Backend, sample: Sequence[HostArray], rng: np.random.Generator
+        self,
+        op: Operator,
+        backend: Backend,
+        sample: Sequence[HostArray],
+        rng: np.random.Generator,
+        verify: Callable[..., Verdict] | None = None,
     ) -> None:
-        self._op, self._backend = op, backend
+        self._op, self._backend, self._verify = op, backend, verify or op.verify
         self._arrays = [_with_margins(backend, spec) for spec in op.specs.values()]
         self._inputs, self._outputs = self._arrays[: len(op.inputs)], self._arrays[len(op.inputs) :]
         self._sample = list(sample)
@@ -92,6 +100,7 @@ class Trial:
             _fill_all(output, _UNTOUCHED)
         self._upload()
         self._intact, self._blank = self._fingerprints()
+        self.last_outputs = self._blank
 
     def _hash_names(self) -> list[str]:
         return [*map(str, range(len(self._arrays))), "totals"]
@@ -136,6 +145,7 @@ class Trial:
                     output.copy_from(old)
             self.runner(plan, workspace)()
             inputs, outputs = self._fingerprints()
+            self.last_outputs = outputs
             if inputs != self._intact:
                 self._upload()
                 return Verdict("it wrote to an input")
@@ -154,5 +164,5 @@ class Trial:
         if self._fingerprints()[1] != self._blank:
             return Verdict("it wrote outside an output")
         old = _one_or_all(self._old) if any(o.read for o in self._op.outputs) else None
-        verdict = self._op.verify(result, *self._sample, out=old)
+        verdict = self._verify(result, *self._sample, out=old)
         return Verdict(None if verdict else reason_of(verdict))

@@ -48,8 +48,18 @@ def within(name: str, got: HostArray, expected: HostArray, tolerance: Any) -> Ve
     )
 
 
-def compare(outputs: Sequence[Operand], result: Any, reference: Any) -> Verdict:
-    """Integers must be equal. Floats get room for the rounding of a sum of ordinary length."""
+def _ordinary(dtype: DType) -> float:
+    """Room for the rounding of a sum of ordinary length."""
+    return (4 if dtype.itemsize == 2 else 1024) * epsilon(dtype)
+
+
+def compare(
+    outputs: Sequence[Operand],
+    result: Any,
+    reference: Any,
+    tolerance: Callable[[DType], float] = _ordinary,
+) -> Verdict:
+    """Integers must be equal. For floats, `tolerance` is relative to a value plus the mean one."""
     results, references = (x if len(outputs) > 1 else [x] for x in (result, reference))
     for operand, got, values in zip(outputs, results, references, strict=True):
         expected, dtype = np.asarray(values), operand.spec.dtype
@@ -59,8 +69,7 @@ def compare(outputs: Sequence[Operand], result: Any, reference: Any) -> Verdict:
             with np.errstate(over="ignore"):
                 expected = expected.astype(dtype).astype(np.float64)
             sizes = np.abs(np.where(np.isfinite(expected), expected, 0))
-            roundings = 4 if dtype.itemsize == 2 else 1024
-            room = roundings * epsilon(dtype) * (sizes + sizes.sum() / max(sizes.size, 1))
+            room = tolerance(dtype) * (sizes + sizes.sum() / max(sizes.size, 1))
         else:
             room = -1
         if not (verdict := within(operand.name, got, expected, room)):

@@ -8,10 +8,10 @@ from amd_support import MFMA_ARCHS, emulator
 import opkit
 from opkit.backends.registry import compiler_for
 
+pytest_plugins = ["opkit.testing.plugin"]  # for a checkout that is not installed
+
 
 def pytest_generate_tests(metafunc):
-    if "backend" in metafunc.fixturenames:
-        metafunc.parametrize("backend", opkit.available_backends(), indirect=True)
     if "cdna" in metafunc.fixturenames:
         names = [*MFMA_ARCHS, *{"hip"} & set(opkit.available_backends())]
         metafunc.parametrize("cdna", names, indirect=True)
@@ -25,11 +25,6 @@ def pytest_runtest_call(item):
         if "[hip" in item.name and "no matrix instruction" in error.reason:  # a Radeon card
             pytest.skip(error.reason)
         raise
-
-
-@pytest.fixture
-def backend(request):
-    return opkit.get_backend(request.param)
 
 
 @pytest.fixture

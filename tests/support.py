@@ -6,16 +6,17 @@ import random
 import subprocess
 import sys
 import textwrap
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
 
 import opkit
-from opkit import Config, Launch, Operand, Pointer
+from opkit import Config, Launch, Operand, Pointer, planning
+from opkit.testing import VIEWS as VIEWS
+from opkit.testing.snippet import Snippet as Snippet
+from opkit.testing.views import embedding
 
 GUARD = 12345.0
-VIEWS = ("packed", "column-major", "offset", "odd pitch", "padded", "reversed", "every other")
 
 
 @dataclass(frozen=True)
@@ -65,48 +66,6 @@ class Scale(opkit.Operator):
         return x.astype(np.float64) * self.factor
 
 
-@dataclass(frozen=True)
-class Snippet(opkit.Operator):
-    """Runs `body` with `in`, `out` and the thread's index `t` in scope."""
-
-    body: str
-    n: int = 64
-    dtype: str = "float32"
-    grid: tuple = (1,)
-    block: tuple = (64,)
-    prelude: str = ""
-    arguments: tuple = (Pointer("in"), Pointer("out"))
-    cluster: int = 1
-
-    @property
-    def inputs(self):
-        return [Operand("in", self.n, self.dtype)]
-
-    @property
-    def outputs(self):
-        return [Operand("out", self.n, self.dtype, read=True)]
-
-    def source(self, target, config):
-        word = {"float32": "float", "int32": "int"}[self.dtype]
-        return f"""#include "opkit/async_copy.h"
-        {self.prelude}
-        extern "C" __global__ void snippet(const {word}* in, {word}* out) {{
-          const int t = threadIdx.x + blockDim.x * (threadIdx.y + blockDim.y * threadIdx.z);
-          {self.body}
-        }}"""
-
-    def launches(self, target, config):
-        options = {"shared_bytes": 1024, "cluster": self.cluster}
-        return [Launch("snippet", self.grid, self.block, self.arguments, **options)]
-
-    def reference(self, x, out=None):
-        raise AssertionError("a backend must run the kernel, not the reference")
-
-    def on_range(self, backend):
-        x = np.arange(self.n, dtype=self.dtype)
-        return self(x, out=np.zeros_like(x), backend=backend)
-
-
 class SlowScale(Scale):
     """It takes milliseconds on a GPU, so work that failed to wait for it would come first."""
 
@@ -138,24 +97,7 @@ class Guarded:
     """A device view of `values`, inside a buffer whose other elements must not change."""
 
     def __init__(self, backend, values, view="packed", guard=GUARD):
-        *lead, rows, columns = values.shape
-        pitch = -(-columns // 8) * 8 + 8
-        shape, self._cut = {
-            "packed": ((rows, columns), lambda x: x),
-            "offset": ((rows, pitch), lambda x: x[..., 1 : columns + 1]),
-            "odd pitch": ((rows + 1, pitch + 1), lambda x: x[..., :rows, :columns]),
-            "padded": ((rows + 1, pitch), lambda x: x[..., :rows, :columns]),
-            "reversed": ((rows, columns), lambda x: x[..., ::-1, ::-1]),
-            "every other": ((2 * rows, 3 * columns), lambda x: x[..., ::2, ::3]),
-            "column-major": ((columns, -(-rows // 8) * 8), lambda x: x[..., :rows]),
-        }[view]
-        self._turned = view == "column-major"
-        # Column-major is the transpose of all axes, so a batch axis is then the fastest.
-        if self._turned:
-            shape = (*shape, *lead)
-            self._cut = lambda x: x[:, :rows].T
-        else:
-            shape = (*lead, *shape)
+        shape, self._cut = embedding(values.shape, view)
         self._host = np.full((3, *shape), guard, values.dtype)
         self._cut(self._host[1])[...] = values
         self._buffer = backend.to_device(self._host)
@@ -188,7 +130,7 @@ def pairwise(**axes):
 
 def in_parallel(function, items):
     """Compiling is most of a test's time, and it runs outside the interpreter's lock."""
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
+    with planning.workers() as pool:
         return list(pool.map(function, items))
 
 
@@ -206,3 +148,11 @@ def output_of(process):
 
 def run_python(code, *arguments, **variables):
     return output_of(start_python(code, *arguments, **variables))
+
+
+def run_pytest(folder, *arguments, **variables):
+    """All that a run in another project prints. Of the plugins, it loads only opkit's."""
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "opkit.testing.plugin", *arguments]
+    variables = os.environ | variables | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    done = subprocess.run(command, cwd=folder, env=variables, capture_output=True, text=True)
+    return done.stderr + done.stdout

@@ -2,34 +2,16 @@
 
 import gc
 
-import ml_dtypes
 import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_array_equal
-from support import Scale, Snippet, run_python
+from support import Snippet, run_python
 
 import opkit
 from opkit import TensorSpec
 
 T = np.arange(64)
-
-
-@pytest.mark.parametrize(
-    ("body", "expected"),
-    [
-        ("__shared__ float s[64]; s[t] = in[t]; __syncthreads(); out[t] = s[63 - t];", 63 - T),
-        ("extern __shared__ float s[]; s[t] = in[t]; __syncwarp(); out[t] = s[t ^ 1];", T ^ 1),
-        ("out[t] = opkit::shuffle_xor(in[t], 5);", T ^ 5),
-        ("out[t] = __shfl_sync(~0u, in[t], 3, 8);", T // 8 * 8 + 3),
-        ("out[t] = __shfl_down_sync(~0u, in[t], 2, 32);", np.where(T % 32 < 30, T + 2, T)),
-        ("out[t] = __shfl_up_sync(~0u, in[t], 2, 32);", np.where(T % 32 > 1, T - 2, T)),
-        ("if (t >= 32) return; __syncthreads(); out[t] = 1;", T < 32),
-        ("out[t] = sqrtf(in[t] * in[t]) + fmaxf(0, expf(0.0f)) + min(t, 1);", T + 1 + (T > 0)),
-    ],
-)
-def test_threads_cooperate(backend, body, expected):
-    assert_array_equal(Snippet(body).on_range(backend), expected)
 
 
 def test_dynamic_shared_memory_in_any_spelling(backend):
@@ -51,19 +33,6 @@ def test_a_launch_after_the_main_thread_has_ended(backend):
         launch(), atexit.register(launch)
         threading.Thread(target=lambda: (threading.main_thread().join(), launch())).start()"""
     assert run_python(code, OPKIT_BACKEND=backend.name).split() == ["1998.0"] * 3
-
-
-@pytest.mark.parametrize("dtype", ["float32", "int32"])
-def test_atomics_across_a_three_dimensional_grid(backend, dtype):
-    body = "atomicAdd(out + t, in[blockIdx.y + 7 * blockIdx.z]);"
-    op = Snippet(body, dtype=dtype, grid=(100, 7, 3), block=(4, 8, 2))
-    assert_array_equal(op.on_range(backend), 100 * sum(range(21)))
-
-
-def test_integer_atomics(backend):
-    body = """atomicMax(out, in[t]), atomicMin(out + 1, -in[t]), atomicOr(out + 2, in[t]);
-              if (atomicCAS(out + 3, 0, 7) == 0) atomicSub(out + 4, 1);"""
-    assert Snippet(body, dtype="int32").on_range(backend)[:5].tolist() == [63, -63, 63, 7, -1]
 
 
 def test_clusters_on_cuda(cuda):
@@ -98,18 +67,6 @@ def test_an_emulated_target_has_its_wave_size_and_limits():
     assert_array_equal(Snippet("out[t] = opkit::shuffle_xor(in[t], 32);").on_range(backend), T ^ 32)
 
 
-@pytest.mark.parametrize("dtype", ["bool", "int8", "float16", ml_dtypes.bfloat16, "uint32", "f8"])
-def test_views_round_trip(backend, dtype):
-    host = (np.arange(120) % 7).reshape(4, 5, 6).astype(dtype)
-    array = backend.to_device(host)
-    for index in (np.s_[...], np.s_[1:, ::-2, 3], np.s_[2, 3, 4], np.s_[None, ..., :0]):
-        assert_array_equal(array[index].numpy(), host[index], strict=True)
-        assert_array_equal(array[index].T.numpy(), host[index].T, strict=True)
-    array[:, ::2].copy_from(array[::-1, :3])
-    host[:, ::2] = host[::-1, :3].copy()
-    assert_array_equal(array.numpy(), host)
-
-
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.bool, torch.int64])
 def test_dlpack_shares_memory_and_keeps_it_alive(backend, dtype):
     array = backend.empty((4, 6), dtype)
@@ -141,12 +98,6 @@ def test_bad_array_use(backend):
     ]:
         with pytest.raises(opkit.OpkitError, match=message):
             action()
-
-
-def test_running_out_of_memory_leaves_the_backend_usable(backend):
-    with pytest.raises(opkit.OutOfMemoryError):
-        backend.empty(2**48, "uint8")
-    assert_array_equal(Scale(64)(T.astype("f4"), backend=backend), 2 * T)
 
 
 def test_specs_ignore_strides_that_are_never_walked():
@@ -205,16 +156,11 @@ def test_a_backend_that_crashes_leaves_the_others_usable():
     assert output.endswith("'hip' failed to start: ZeroDivisionError('division by zero')")
 
 
-def test_a_backend_by_entry_point(tmp_path):
+def test_a_plug_in_that_does_not_import_is_named_with_a_remedy(tmp_path, monkeypatch):
     (tmp_path / "toy-1.dist-info").mkdir()
     (tmp_path / "toy-1.dist-info/METADATA").write_text("Name: toy\nVersion: 1\n")
-    points = "[opkit.backends]\ntoy = toy:Toy\nbroken = nowhere:Nothing\n"
-    (tmp_path / "toy-1.dist-info/entry_points.txt").write_text(points)
-    toy = "import opkit\nclass Toy(type(opkit.get_backend('cpu'))):\n    name = 'toy'\n"
-    (tmp_path / "toy.py").write_text(toy)
-    code = """
-        import sys, numpy, opkit, support
-        sys.path.append(sys.argv[1])
-        print(opkit.available_backends()[-2:], support.Scale(2)(numpy.ones(2, "f4"), backend="toy"))
-    """
-    assert run_python(code, tmp_path) == "['cpu', 'toy'] [2. 2.]"
+    (tmp_path / "toy-1.dist-info/entry_points.txt").write_text("[opkit.backends]\ntoy = nowhere:X")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert opkit.available_backends()[-1] == "cpu"
+    with pytest.raises(opkit.UnavailableError, match=r"'toy' failed to import.*repair or remove"):
+        opkit.get_backend("toy")

@@ -11,49 +11,15 @@ from support import Scale, Snippet, integers, run_python
 
 import opkit
 from opkit import Float32SimtMatmul
+from opkit.testing.snippet import SLOW_COPY
 
 X = np.arange(64, dtype="f4")
-# It takes milliseconds on a GPU, so work that failed to wait for it would come first.
-SLOW_COPY = Snippet("""
-    volatile float delay = 0;
-    for (int i = 0; i < 200000; ++i) delay = delay + 1;
-    out[t] = in[t];""")
 
 
 def split_matmul(backend):
     op = Float32SimtMatmul(8, 8, 128)
     splits = (c for c in op.search_space(backend.target) if c.split_k == 2)
     return op, next(c for c in splits if c.tile[:2] == (8, 32))
-
-
-def test_device_arrays_are_ordered_across_streams(backend):
-    first, second = backend.stream(), backend.stream()
-    x, y, z = (backend.to_device(host) for host in (X, 0 * X, 0 * X))
-    Scale(64)(x), SLOW_COPY.prepare(backend)  # loading a kernel may wait for the device
-    SLOW_COPY(x, out=y, stream=first)
-    Scale(64)(y, out=z, stream=second)  # reads after a write
-    Scale(64)(z, out=x, stream=second)
-    assert_array_equal(x.numpy(), 4 * X)
-    SLOW_COPY(x, out=y, stream=first)
-    x.copy_from(X)  # writes after a read
-    assert_array_equal(y.numpy(), 4 * X)
-
-
-def test_events(backend):
-    stream, other = backend.stream(), backend.stream()
-    start = stream.record()
-    SLOW_COPY(backend.to_device(X), out=backend.empty(64, "f4"), stream=stream)
-    other.wait(stream)
-    end = other.record()
-    assert end.seconds_since(start) == -start.seconds_since(end) > 0
-
-
-def test_an_input_may_be_dropped_while_its_kernel_is_queued(backend):
-    stream, out = backend.stream(), backend.empty(64, "f4")
-    SLOW_COPY(backend.to_device(X), out=out, stream=stream)
-    litter = [backend.to_device(-X) for _ in range(4)]
-    assert_array_equal(out.numpy(), X)
-    assert_array_equal(litter[0].numpy(), -X)
 
 
 def test_ten_thousand_calls_on_two_streams_leak_nothing(backend, rng):

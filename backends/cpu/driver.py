@@ -116,6 +116,7 @@ class CpuBackend(Backend):
 
     name = "cpu"
     dlpack_device_type = 1
+    emulated = True
     options = frozenset({"emulate"})
 
     def __init__(self, device: int = 0, emulate: str | None = None) -> None:

@@ -45,8 +45,12 @@ def _bars(ax: Any, rows: Rows) -> None:
     ax.margins(x=0.1)
 
 
+def _by_density(rows: Rows) -> bool:
+    return rows[0].keys() >= {"block", "density"}
+
+
 def _curves(ax: Any, rows: Rows) -> None:
-    if "density" in rows[0]:
+    if _by_density(rows):
         for block in dict.fromkeys(row["block"] for row in rows):
             points = [(row["density"], row["speedup"]) for row in rows if row["block"] == block]
             ax.plot(*zip(*points, strict=True), marker="o", label=f"block {block}")
@@ -60,7 +64,7 @@ def _curves(ax: Any, rows: Rows) -> None:
 
 
 def _is_curve(rows: Rows) -> bool:
-    return "speedup" in rows[0] and ("density" in rows[0] or len(rows) > _MOST_BARS)
+    return "speedup" in rows[0] and (_by_density(rows) or len(rows) > _MOST_BARS)
 
 
 def save(results: Mapping[str, Any], path: Path) -> None:
