@@ -38,10 +38,9 @@ class Option:
         return f"{self.name}: {self.estimated * 1e6:.1f} us estimated, with {self.config}"
 
 
-def _subclasses(cls: type) -> Iterator[type[Gemm]]:
+def _subclasses(cls: Any) -> Iterator[type[Gemm]]:
     """Parents come before their children, and so win a tie."""
-    children: list[type[Gemm]] = cls.__subclasses__()
-    for child in children:
+    for child in cls.__subclasses__():
         if not inspect.isabstract(child):
             yield child
         yield from _subclasses(child)
