@@ -49,7 +49,7 @@ $(VENV)/.hip: $(VENV)/.base
 	@touch $@
 
 $(VENV)/.test: $(VENV)/.base
-	$(BIN)/pip install -q -e '.[test,plot]' torch==2.13.0 jax==0.10.2
+	$(BIN)/pip install -q -e '.[test,plot]' torch==2.13.0 jax==0.10.2 transformers==5.27.1
 	@touch $@
 
 $(VENV)/.lint: $(VENV)/.test

@@ -80,7 +80,7 @@ __all__ = [
     "silu",
 ]
 
-_ON_FIRST_USE = ("testing",)  # subpackages that most programs need not load
+_ON_FIRST_USE = ("testing", "torch")  # subpackages that most programs need not load
 
 if not _typing.TYPE_CHECKING:  # a type checker would take it to allow any name
 

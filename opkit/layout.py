@@ -39,10 +39,18 @@ def _matrix(name: str, array: Any) -> HostArray:
     return host
 
 
-def _as_block(block: Any) -> int:
+def as_block(block: Any) -> int:
     if (size := as_integer("block", block, 1)) > MAX_BLOCK:
         raise ArgumentError(f"block must be at most {MAX_BLOCK}, got {size}")
     return size
+
+
+def as_density(density: Any) -> float:
+    if isinstance(density, bool) or not isinstance(density, numbers.Real):
+        raise ArgumentTypeError(f"density: expected a number, got {density!r}")
+    if not 0 <= (share := float(density)) <= 1:
+        raise ArgumentError(f"density: expected 0 to 1, got {density}")
+    return share
 
 
 def _in_blocks(matrix: HostArray, block: int) -> HostArray:
@@ -57,10 +65,7 @@ def _in_blocks(matrix: HostArray, block: int) -> HostArray:
 
 def _largest_blocks(w: HostArray, block: int, density: Any) -> HostArray:
     """The row-major positions, in order, of the blocks with the largest sums of squares."""
-    if isinstance(density, bool) or not isinstance(density, numbers.Real):
-        raise ArgumentTypeError(f"density: expected a number, got {density!r}")
-    if not 0 <= (share := float(density)) <= 1:
-        raise ArgumentError(f"density: expected 0 to 1, got {density}")
+    share = as_density(density)
     if not (finite := np.isfinite(w)).all():
         at = tuple(map(int, np.unravel_index(finite.argmin(), w.shape)))
         raise ArgumentError(f"w: only finite values can be ranked, but w{list(at)} is {w[at]}")
@@ -99,7 +104,7 @@ class BlockLayout:
     indices: Indices
 
     def __init__(self, shape: Iterable[int], block: int, indptr: Any, indices: Any) -> None:
-        shape, block = as_shape(shape), _as_block(block)
+        shape, block = as_shape(shape), as_block(block)
         if len(shape) != 2 or max(shape) > _MAX_INDEX:
             raise ArgumentError(f"shape: expected two sizes up to {_MAX_INDEX}, got {shape}")
         indptr, indices = _frozen("indptr", indptr), _frozen("indices", indices)
@@ -126,7 +131,7 @@ class BlockLayout:
         cls, mask: Any, block: int = 32, shape: Iterable[int] | None = None
     ) -> BlockLayout:
         """From a matrix with one truth value a block. `shape` may cut the last blocks short."""
-        mask, block = _matrix("mask", mask), _as_block(block)
+        mask, block = _matrix("mask", mask), as_block(block)
         shape = tuple(size * block for size in mask.shape) if shape is None else as_shape(shape)
         if (grid := tuple(ceil_div(size, block) for size in shape)) != mask.shape:
             raise ArgumentError(
@@ -140,7 +145,7 @@ class BlockLayout:
 
         Those have the largest sums of squares; of equal ones, the first in row-major order.
         """
-        w, block = _matrix("w", w), _as_block(block)
+        w, block = _matrix("w", w), as_block(block)
         if density is not None:
             return cls._from_positions(w.shape, block, _largest_blocks(w, block, density))
         return cls.from_mask(_in_blocks(w != 0, block).any(axis=(2, 3)), block, w.shape)
@@ -148,14 +153,14 @@ class BlockLayout:
     @classmethod
     def from_scipy(cls, matrix: Any, block: int = 32) -> BlockLayout:
         """The blocks of a SciPy sparse matrix that hold a stored entry, even a zero."""
-        tiles = Tiles.of_scipy("matrix", matrix, block := _as_block(block))
+        tiles = Tiles.of_scipy("matrix", matrix, block := as_block(block))
         return cls._from_positions(tiles.shape, block, tiles.covered(block))
 
     @classmethod
     def from_torch(cls, tensor: Any, block: int | None = None) -> BlockLayout:
         """The stored blocks of a torch BSR tensor. `block` is by default its own, or a multiple."""
         tiles = Tiles.of_torch("tensor", tensor)
-        block = _as_block(math.lcm(*tiles.values.shape[1:]) if block is None else block)
+        block = as_block(math.lcm(*tiles.values.shape[1:]) if block is None else block)
         return cls._from_positions(tiles.shape, block, tiles.covered(block))
 
     @classmethod

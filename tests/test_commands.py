@@ -240,5 +240,8 @@ def test_bench_refuses_to_time_a_wrong_result(bench):
 @pytest.mark.parametrize("path", sorted(ROOT.glob("docs/examples/*.py")), ids=lambda p: p.name)
 def test_examples(backend, monkeypatch, capsys, path):
     monkeypatch.setenv("OPKIT_BACKEND", backend.name)
+    monkeypatch.setattr("sys.argv", [str(path)])
+    if "transformers" in path.read_text() and not os.environ.get("CI"):
+        pytest.importorskip("transformers")
     runpy.run_path(str(path), run_name="__main__")
-    assert "agrees with NumPy" in capsys.readouterr().out
+    assert "agrees with" in capsys.readouterr().out

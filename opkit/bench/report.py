@@ -29,6 +29,7 @@ SUITES = {
     "sparse-densities": "sparse.densities",
     "sparse-modes": "sparse.modes",
     "sparse-few-rows": "sparse.few_rows",
+    "mlp": "mlp.mlp",
     "launch": "overhead.launch",
     "first-call": "overhead.first_call",
 }
