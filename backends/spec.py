@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Iterable
@@ -61,6 +62,20 @@ def _as_integers(name: str, values: Any, least: int | None) -> tuple[int, ...]:
 
 def as_shape(shape: int | Iterable[int]) -> tuple[int, ...]:
     return _as_integers("each size of a shape", shape, 0)
+
+
+def common_shape(*shapes: tuple[int, ...]) -> tuple[int, ...]:
+    """The shape that all broadcast to. np.broadcast_shapes stops at 32 axes."""
+    sizes = []
+    for back, axis in enumerate(itertools.zip_longest(*map(reversed, shapes), fillvalue=1), 1):
+        if len(found := sorted(set(axis) - {1})) > 1:
+            raise ArgumentError(
+                f"the shapes {', '.join(map(str, shapes))} do not broadcast: axis {-back} has the "
+                f"sizes {found[0]} and {found[1]}. Shapes align at their ends, so add axes of "
+                "size 1 where they are missing, as in x[:, None]"
+            )
+        sizes.append(found[0] if found else 1)
+    return tuple(reversed(sizes))
 
 
 def ceil_div(a: int, b: int) -> int:

@@ -25,10 +25,13 @@ from .backends.target import Target
 from .base import Operator
 from .config import Config
 from .expression.activations import erf, gelu, relu, sigmoid, silu
+from .fusion import elementwise
 from .layout import BlockLayout
 from .operand import Operand, Verdict
 from .ops.block_sparse.dot import BlockSparseDot
+from .ops.elementwise import BroadcastElementwise
 from .ops.gemm import Gemm
+from .ops.reduce import Reduce
 from .ops.simt_matmul import Float32SimtMatmul
 from .ops.xdlops_gemm import XdlopsGemm
 from .tuning_store import TuningReport
@@ -41,6 +44,7 @@ __all__ = [
     "Backend",
     "BlockLayout",
     "BlockSparseDot",
+    "BroadcastElementwise",
     "CompileError",
     "Compiled",
     "Compiler",
@@ -59,6 +63,7 @@ __all__ = [
     "OpkitError",
     "OutOfMemoryError",
     "Pointer",
+    "Reduce",
     "Stream",
     "Struct",
     "Target",
@@ -70,6 +75,7 @@ __all__ = [
     "Verdict",
     "XdlopsGemm",
     "available_backends",
+    "elementwise",
     "erf",
     "explain_matmul",
     "gelu",

@@ -11,6 +11,7 @@ from .backends.errors import ArgumentError, ArgumentTypeError
 from .backends.registry import as_backend
 from .backends.spec import TensorSpec
 from .operand import Operand
+from .scalar import Scalar
 
 if TYPE_CHECKING:
     from .base import Operator
@@ -60,13 +61,17 @@ def inferred(op: _Operator, arrays: Sequence[Any]) -> _Operator:
 def specs(op: Operator, arrays: Sequence[Any]) -> list[TensorSpec]:
     """A spec for every operand, from arrays or specs for the inputs and optionally the outputs."""
     declared = operands(op)
-    for operand, array in zip(declared, arrays, strict=False):
+    found = [operand.spec for operand in declared]
+    for i, (operand, array) in enumerate(zip(declared, arrays, strict=False)):
+        if isinstance(operand, Scalar):
+            continue
         if not (interop.kind_of(array) or interop.is_host(array) or isinstance(array, TensorSpec)):
             raise _not_an_array(op, operand, array)
         if (kind := interop.kind_of(array)) and (fault := kind.layout_fault(array)):
             raise ArgumentError(f"{label(op, operand)}: {fault}")
         operand.check(type(op).__name__, *interop.shape_and_dtype(array))
-    return [*map(interop.spec_of, arrays), *(operand.spec for operand in declared[len(arrays) :])]
+        found[i] = interop.spec_of(array)
+    return found
 
 
 def _not_an_array(op: Operator, operand: Operand, value: Any) -> Exception:
@@ -92,7 +97,9 @@ def call(op: Operator, inputs: int, arrays: Sequence[Any]) -> list[TensorSpec]:
         raise ArgumentError(f"{label(op, read)}: its old values are read, so out= is required")
     for operand, array in zip(operands(op), arrays, strict=False):
         kind = interop.kind_of(array)
-        if not (kind or interop.is_host(array)):
+        if isinstance(operand, Scalar):
+            operand.admit(type(op).__name__, array)
+        elif not (kind or interop.is_host(array)):
             raise _not_an_array(op, operand, array)
         if kind and (fault := kind.fault(array)):
             raise ArgumentError(f"{label(op, operand)}: {fault}")
@@ -122,6 +129,8 @@ def placement(op: Operator, arrays: Sequence[Any], asked: Backend | str | None) 
     """The one device that all of `arrays` are on, which must be the one `asked` for."""
     backend = None
     for operand, array in zip(operands(op), arrays, strict=False):
+        if isinstance(operand, Scalar):
+            continue
         kind = interop.kind_of(array)
         if kind is None:
             raise ArgumentError(

@@ -17,7 +17,8 @@ from .backends.registry import as_backend
 from .backends.stream import Stream
 from .config import Config, as_config
 from .interop import readers, stream_handle
-from .route import Route, uses
+from .route import Route, RouteWithScalars, uses
+from .scalar import Scalar
 
 if TYPE_CHECKING:
     from .base import Operator
@@ -89,7 +90,7 @@ def _look_up(
     if loans.are_needed(arrays):
         return None, []
     specs = checks.call(op, len(op.inputs) if inputs is None else inputs, arrays)
-    if inputs is not None and all(map(interop.is_host, arrays)):
+    if inputs is not None and not any(map(interop.kind_of, arrays)):
         return None, []
     place = checks.placement(op, arrays, backend)
     key = [op, options]
@@ -106,7 +107,10 @@ def _look_up(
             runs, chosen = special._decide(place, mode, may_time=not capturing)
         else:
             runs, chosen = special, planning.valid(special, place.target, config)
-        return Route(runs, place, chosen, specs, kind, arrays)
+        has_scalars = any(isinstance(operand, Scalar) for operand in runs.inputs)
+        return (RouteWithScalars if has_scalars else Route)(
+            runs, place, chosen, specs, kind, arrays
+        )
 
     # A capture may have settled for an untuned config, which later calls must not inherit.
     return build() if capturing else Backend.calls.get(tuple(key), build), pointers
@@ -169,7 +173,9 @@ def _call_on_host(
     results = [upload(out, operand.read) for out, operand in zip(outs, op.outputs, strict=False)]
     declared = () if outs else checks.inferred(op, inputs).outputs
     results += [backend.empty(operand.spec.shape, operand.spec.dtype) for operand in declared]
-    call(op, tuple(map(upload, inputs)), results, stream, backend, mode, config)
+    by_value = {i for i, operand in enumerate(op.inputs) if isinstance(operand, Scalar)}
+    uploaded = tuple(x if i in by_value else upload(x) for i, x in enumerate(inputs))
+    call(op, uploaded, results, stream, backend, mode, config)
     hosts = [r.numpy() if r.spec.is_contiguous else r.T.numpy().T for r in results]
     for out, host in zip(outs, hosts, strict=False):
         out[...] = host
@@ -223,7 +229,9 @@ class BoundCall:
             stream_handle(stream, route.backend)
         # A copy, so that the cache can still drop its own when a tuning result outdates it.
         self._route, self._stream, self._out = copy.copy(route), stream, out
-        self._arrays = tuple(kind.hold(a) for a in arrays if (kind := interop.kind_of(a)))
+        self._arrays = tuple(kind.hold(a) if (kind := interop.kind_of(a)) else a for a in arrays)
+        if isinstance(route, RouteWithScalars):
+            route.encode(arrays, self._pointers)
         self._needs_copies = route.needs_copies(self._pointers)
         self._replays: dict[int, Callable[[], None]] = {}
 

@@ -18,13 +18,15 @@ class Operand:
 
     `layout` is what the kernel handles; an array laid out otherwise goes through a copy.
     "packed" is C-contiguous and 16-byte aligned, "rows" has stride 1 along the last axis, and
-    "any" is any view. `read` marks an output whose old values the kernel reads.
+    "any" is any view. `read` marks an output whose old values the kernel reads. `in_place` marks
+    one that may be the very same view as an input, which is then not copied.
     """
 
     name: str
     spec: TensorSpec
     layout: Layout
     read: bool
+    in_place: bool
 
     def __init__(
         self,
@@ -34,10 +36,12 @@ class Operand:
         *,
         layout: Layout = "packed",
         read: bool = False,
+        in_place: bool = False,
     ) -> None:
         if layout not in get_args(Layout):
             raise ArgumentError(f"layout: expected one of {get_args(Layout)}, got {layout!r}")
-        vars(self).update(name=name, spec=TensorSpec(shape, dtype), layout=layout, read=read)
+        spec = TensorSpec(shape, dtype)
+        vars(self).update(name=name, spec=spec, layout=layout, read=read, in_place=in_place)
 
     def accepts(self, spec: TensorSpec) -> bool:
         if self.layout == "rows":

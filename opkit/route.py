@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import logging
 from collections.abc import Sequence
@@ -18,6 +19,7 @@ from .backends.plan import Use
 from .backends.spec import ALIGNMENT, TensorSpec
 from .backends.strided_copy import copy_plan
 from .config import Config
+from .scalar import Scalar
 
 if TYPE_CHECKING:
     from .base import Operator
@@ -68,12 +70,22 @@ class Route:
         for i in self._staged:
             _log.info("%s: copying it, as the kernel does not take %s", self._label(i), specs[i])
         self._direct = not (self._staged or self.workspace_bytes)
-        # Operands i and j can only overlap if the distance between them is in an open range.
         self._ranges = [
-            (i, j, specs[i].extent[0] - specs[j].extent[1], specs[i].extent[1] - specs[j].extent[0])
+            (i, j, low, high)
             for i, j in itertools.combinations(range(len(specs)), 2)
-            if j >= inputs and specs[i].size and specs[j].size
+            for low, high in self._harmful_distances(i, j)
         ]
+
+    def _harmful_distances(self, i: int, j: int) -> list[tuple[int, int]]:
+        """The open ranges of distance from operand i to j at which an overlap may matter."""
+        a, b = self.specs[i], self.specs[j]
+        if j < self.inputs or not (a.size and b.size) or isinstance(self.operands[i], Scalar):
+            return []
+        low, high = a.extent[0] - b.extent[1], a.extent[1] - b.extent[0]
+        alike = (a.shape, a.strides, a.dtype.itemsize) == (b.shape, b.strides, b.dtype.itemsize)
+        if alike and i < self.inputs and self.operands[j].in_place:
+            return [(low, 0), (0, high)]
+        return [(low, high)]
 
     def _label(self, index: int) -> str:
         return checks.label(self.op, self.operands[index])
@@ -175,6 +187,30 @@ class Route:
                 f"{ALIGNMENT}, got {spec.nbytes} bytes as {spec}"
             )
         for operand, other, at in zip(self.operands, self.specs, pointers, strict=True):
-            if shares_memory(spec, address, other, at):
+            if not isinstance(operand, Scalar) and shares_memory(spec, address, other, at):
                 raise ArgumentError(f"workspace: it shares memory with operand {operand.name}")
         return kind
+
+
+class RouteWithScalars(Route):
+    """A class of its own, so that other calls pay nothing for scalars."""
+
+    @functools.cached_property
+    def _scalars(self) -> list[tuple[int, Scalar]]:
+        return [(i, o) for i, o in enumerate(self.operands) if isinstance(o, Scalar)]
+
+    def encode(self, arrays: Sequence[Any], pointers: list[int]) -> None:
+        """Put the bits of each scalar in the place of its address."""
+        for i, operand in self._scalars:
+            pointers[i] = operand.bits(type(self.op).__name__, arrays[i])
+
+    def run(
+        self,
+        arrays: tuple[Any, ...],
+        outs: tuple[Any, ...],
+        pointers: list[int],
+        stream: int,
+        workspace: Any,
+    ) -> tuple[Any, ...]:
+        self.encode(arrays, pointers)
+        return super().run(arrays, outs, pointers, stream, workspace)

@@ -14,6 +14,7 @@ from .backends.launch import Launch, Pointer
 from .backends.plan import Plan
 from .backends.spec import HostArray, TensorSpec, ceil_div
 from .operand import Verdict, reason_of
+from .scalar import Scalar
 from .verification import is_float, random_array
 
 if TYPE_CHECKING:
@@ -131,6 +132,9 @@ class Trial:
 
     def runner(self, plan: Plan, workspace: Workspace) -> Callable[[], None]:
         pointers = [*(array.pointer for array in self._arrays), workspace.pointer]
+        for i, operand in enumerate(self._op.inputs):
+            if isinstance(operand, Scalar):
+                pointers[i] = operand.bits(type(self._op).__name__, self._sample[i][()])
         return functools.partial(plan.run, pointers, 0)
 
     def check(self, plan: Plan, workspace: Workspace, size: int) -> Verdict:

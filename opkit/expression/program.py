@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ..backends.spec import DType, HostArray
+from ..backends.spec import DType, HostArray, common_shape
 from . import operations
 from .steps import HALVES, WEAK, Step, dtype_of, is_floating
 
@@ -83,7 +83,7 @@ class Program:
                 values[at] = held(value, step.type)
                 for i in {i for i in step.operands if last_use[i] == at}.difference(self.results):
                     del values[i]
-            shape = np.broadcast_shapes(*map(np.shape, inputs))
+            shape = common_shape(*map(np.shape, inputs))
             return tuple(
                 np.broadcast_to(values[i], shape).astype(values[i].dtype if precise else dtype)
                 for i, dtype in zip(self.results, self.dtypes, strict=True)

@@ -65,7 +65,7 @@ def _holds(type_: str, number: int) -> bool:
     return limits.min <= number <= limits.max
 
 
-def require_fit(number: Any, type_: str) -> None:
+def _require_fit(number: Any, type_: str) -> None:
     if "int" in type_ and isinstance(number, int) and not _holds(type_, number):
         raise ArgumentError(
             f"the Python integer {number} is out of bounds for {dtype_of(type_)}; "
@@ -102,7 +102,7 @@ class Promoter:
         if (number := self._number(value)) is None:
             return self._steps.add(Step(name, (value,), to))
         if self._type(value) in WEAK:
-            require_fit(number, to)
+            _require_fit(number, to)
         try:
             with np.errstate(all="ignore"):
                 exact = np.array(float(number) if is_floating(to) else number).astype(dtype_of(to))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -86,6 +87,16 @@ def record(name: str, *operands: Any, type_: str = "", text: str = "") -> Traced
     steps = next(x._steps for x in operands if isinstance(x, Traced))
     places = tuple(_place(steps, x) for x in operands)
     return Traced(steps, steps.add(Step(name, places, type_, text)))
+
+
+def replay(expression: Expression, *inputs: Any) -> Any:
+    """The results of `expression` for these inputs, of which some are being traced."""
+    steps = next(x._steps for x in inputs if isinstance(x, Traced))
+    places = [_place(steps, x) for x in inputs]
+    for step in expression.steps[expression.arity :]:
+        places.append(steps.add(step._replace(operands=tuple(places[i] for i in step.operands))))
+    results = tuple(Traced(steps, places[i]) for i in expression.results)
+    return results[0] if len(results) == 1 else results
 
 
 def _astype(x: Any, dtype: Any, copy: bool = True) -> Traced:
@@ -194,20 +205,21 @@ for _method, _name in (_ARITHMETIC | _OTHER_OPERATORS).items():
         setattr(Traced, f"__i{_method}__", _in_place(_name))
 
 
-def _arity(function: Callable[..., Any], asked: int | None) -> int:
+def _counts(function: Any) -> tuple[int, float]:
+    """The least and the most inputs that it takes."""
     if isinstance(function, np.ufunc):
-        least = most = function.nin
-    else:
-        try:
-            parameters = inspect.signature(function).parameters.values()
-        except ValueError:  # a builtin that does not tell
-            return 1 if asked is None else asked
-        named = [p for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
-        least = sum(p.default is p.empty for p in named)
-        most = len(named) + any(p.kind == p.VAR_POSITIONAL for p in parameters) * (asked or 0)
-    if asked is not None and not least <= asked <= most:
-        raise ArgumentTypeError(f"the function takes {least} inputs, got {asked}")
-    return least if asked is None else asked
+        return function.nin, function.nin
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except ValueError:  # a builtin that does not tell
+        return 1, math.inf
+    named = [p for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+    most = math.inf if any(p.kind == p.VAR_POSITIONAL for p in parameters) else len(named)
+    return sum(p.default is p.empty for p in named), most
+
+
+def takes_any_count(function: Any) -> bool:
+    return callable(function) and _counts(function)[1] == math.inf
 
 
 def trace(function: Callable[..., Any] | Expression, arity: int | None = None) -> Expression:
@@ -215,11 +227,16 @@ def trace(function: Callable[..., Any] | Expression, arity: int | None = None) -
 
     It may return one value or a tuple of them. An expression is returned as it is.
     """
-    if isinstance(function, Expression):
+    if isinstance(function, Expression) and arity in (None, function.arity):
         return function
+    if isinstance(function, Expression):
+        raise ArgumentTypeError(f"the function takes {function.arity} inputs, got {arity}")
     if not callable(function):
         raise ArgumentTypeError(f"expected a function to trace, got {function!r:.80}")
-    steps, arity = Steps(), _arity(function, arity)
+    least, most = _counts(function)
+    steps, arity = Steps(), least if arity is None else arity
+    if not least <= arity <= most:
+        raise ArgumentTypeError(f"the function takes {least} inputs, got {arity}")
     inputs = [Traced(steps, steps.add(Step("input", text=str(i)))) for i in range(arity)]
     try:
         returned = function(*inputs)

@@ -1,0 +1,195 @@
+// Moves tiles between global memory and registers, converting their type on the way.
+//
+// A thread holds runs of `Run` neighbouring elements, and neighbouring threads hold neighbouring
+// runs, so a wave's accesses are contiguous. Bounds are checked only with `Edge`: give a kernel one
+// path for whole tiles and one for the last.
+#pragma once
+
+#include "opkit/dtypes.h"
+
+namespace opkit {
+
+enum class Move {
+  kElements,  // one access an element: any stride and alignment
+  kVectors,   // one access a run, which is contiguous and aligned to its size or to 16 bytes
+  kStreamed,  // the same for data that is read once, and should not push others from the caches
+};
+
+template <int N, class T>
+OPKIT_DEVICE Vector<T, N> filled(T value) {
+  Vector<T, N> values;
+  OPKIT_UNROLL
+  for (int i = 0; i < N; ++i) values.at[i] = value;
+  return values;
+}
+
+template <int N, Move How, class T>
+OPKIT_DEVICE Vector<T, N> load_run(const T* from) {
+#ifdef OPKIT_CUDA
+  if constexpr (How == Move::kStreamed && sizeof(T) * N == 16) {
+    union {
+      uint32 words[4];
+      Vector<T, N> values;
+    } run;
+    asm volatile("ld.global.cs.v4.b32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(run.words[0]), "=r"(run.words[1]), "=r"(run.words[2]), "=r"(run.words[3])
+                 : "l"(__cvta_generic_to_global(from))
+                 : "memory");
+    return run.values;
+  }
+#endif
+  return load_vector<N>(from);
+}
+
+// Element j of the run is at `where(j)`. With `Edge`, only the first `left` exist.
+template <int Run, Move How, bool Edge, class T, class Index, class Where>
+OPKIT_DEVICE void read_run(T* to, Index left, Where where) {
+  if constexpr (How != Move::kElements && Run > 1) {
+    if (!Edge || left >= Run) {
+      const auto run = load_run<Run, How>(where(0));
+      OPKIT_UNROLL
+      for (int j = 0; j < Run; ++j) to[j] = convert<T>(run.at[j]);
+      return;
+    }
+  }
+  OPKIT_UNROLL
+  for (int j = 0; j < Run; ++j) {
+    if (!Edge || j < left) to[j] = convert<T>(*where(j));
+  }
+}
+
+template <int Run, Move How, bool Edge, class To, class T, class Index, class Where>
+OPKIT_DEVICE void write_run(const T* from, Index left, Where where) {
+  Vector<To, Run> run;
+  OPKIT_UNROLL
+  for (int j = 0; j < Run; ++j) run.at[j] = convert<To>(from[j]);
+  if constexpr (How != Move::kElements && Run > 1) {
+    if (!Edge || left >= Run) return store_vector(where(0), run);
+  }
+  OPKIT_UNROLL
+  for (int j = 0; j < Run; ++j) {
+    if (!Edge || j < left) *where(j) = run.at[j];
+  }
+}
+
+// `kSize` consecutive elements for a one-dimensional block. A thread holds `kCount` of them.
+template <int Threads, int Run, int Runs, bool Edge = false>
+struct Tile1D {
+  static constexpr int kRun = Run, kRuns = Runs, kCount = Run * Runs, kSize = Threads * kCount;
+  static constexpr bool kEdge = Edge;
+  template <class T>
+  using Values = Vector<T, kCount>;
+
+  // Where in the tile this thread's value i lies.
+  OPKIT_DEVICE static int position(int i) {
+    return (i / Run * Threads + threadIdx.x) * Run + i % Run;
+  }
+
+  template <class Index>
+  OPKIT_DEVICE static Values<Index> indices(Index first) {
+    Values<Index> values;
+    OPKIT_UNROLL
+    for (int i = 0; i < kCount; ++i) values.at[i] = first + position(i);
+    return values;
+  }
+
+  // `left` elements exist from `from` on. The values past them are `padding`.
+  template <class T, Move How = Move::kVectors, class From, class Index>
+  OPKIT_DEVICE static Values<T> read(const From* from, Index left, T padding = T()) {
+    Values<T> values = filled<kCount>(padding);
+    OPKIT_UNROLL
+    for (int i = 0; i < kCount; i += Run) {
+      const int at = position(i);
+      read_run<Run, How, Edge>(values.at + i, left - at, [&](int j) { return from + at + j; });
+    }
+    return values;
+  }
+
+  template <Move How = Move::kVectors, class To, class T, class Index>
+  OPKIT_DEVICE static void write(To* to, Index left, const Values<T>& values) {
+    OPKIT_UNROLL
+    for (int i = 0; i < kCount; i += Run) {
+      const int at = position(i);
+      write_run<Run, How, Edge, To>(values.at + i, left - at, [&](int j) { return to + at + j; });
+    }
+  }
+};
+
+// The part of a matrix from a tile's corner on: how many rows and columns are left, and strides.
+template <class T, class Index>
+struct Corner {
+  T* data;
+  Index rows, columns, row_stride, column_stride;
+
+  OPKIT_DEVICE Corner transposed() const {
+    return {data, columns, rows, column_stride, row_stride};
+  }
+};
+
+// `Rows` by `Columns` elements for a one-dimensional block, in runs along the rows. All sizes are
+// powers of two. The edge of the matrix must not cut a run.
+template <int Threads, int Rows, int Columns, int Run, bool Edge = false>
+struct Tile2D {
+  static constexpr int kCount = Rows * Columns / Threads;
+  static_assert(kCount % Run == 0 && Threads * Run % Columns == 0);
+  template <class T>
+  using Values = Vector<T, kCount>;
+  using Transposed = Tile2D<Threads, Columns, Rows, Run, Edge>;
+
+  OPKIT_DEVICE static int row(int i) {
+    return i / Run * (Threads * Run / Columns) + threadIdx.x * Run / Columns;
+  }
+  OPKIT_DEVICE static int column(int i) { return threadIdx.x * Run % Columns + i % Run; }
+
+  template <class T, Move How = Move::kVectors, class From, class Index>
+  OPKIT_DEVICE static Values<T> read(const Corner<From, Index>& from, T padding = T()) {
+    Values<T> values = filled<kCount>(padding);
+    each_run<How>(from,
+                  [&](int i, auto where) { read_run<Run, How, false>(values.at + i, Run, where); });
+    return values;
+  }
+
+  template <Move How = Move::kVectors, class To, class T, class Index>
+  OPKIT_DEVICE static void write(const Corner<To, Index>& to, const Values<T>& values) {
+    each_run<How>(
+        to, [&](int i, auto where) { write_run<Run, How, false, To>(values.at + i, Run, where); });
+  }
+
+  // From the values of a `Transposed` tile to this one's, through `Rows * Columns` elements of
+  // shared memory, aligned to 16 bytes. Every thread of the block must call it.
+  template <class T>
+  OPKIT_DEVICE static void transpose(Values<T>& values, T* shared) {
+    // The exclusive or spreads a column over the banks, and keeps runs whole.
+    const auto at = [&](int y, int x) {
+      return shared + y * Columns + (x ^ y / Run * Run) % Columns;
+    };
+    OPKIT_UNROLL
+    for (int i = 0; i < kCount; i += Run) {
+      T* const first = at(Transposed::column(i), Transposed::row(i));
+      OPKIT_UNROLL
+      for (int j = 0; j < Run; ++j) first[j * Columns] = values.at[i + j];
+    }
+    __syncthreads();
+    OPKIT_UNROLL
+    for (int i = 0; i < kCount; i += Run) {
+      const T* const first = at(row(i), column(i));
+      read_run<Run, Move::kVectors, false>(values.at + i, Run, [&](int j) { return first + j; });
+    }
+    __syncthreads();
+  }
+
+ private:
+  template <Move How, class T, class Index, class Visit>
+  OPKIT_DEVICE static void each_run(const Corner<T, Index>& corner, Visit visit) {
+    const Index step = How == Move::kElements ? corner.column_stride : 1;
+    OPKIT_UNROLL
+    for (int i = 0; i < kCount; i += Run) {
+      if (Edge && (row(i) >= corner.rows || column(i) >= corner.columns)) continue;
+      visit(i, [&](int j) {
+        return corner.data + (row(i) * corner.row_stride + (column(i) + j) * step);
+      });
+    }
+  }
+};
+
+}  // namespace opkit
