@@ -225,6 +225,13 @@ def test_jax_in_jax_out(jax, to_jax, rng):
     assert Scale(0)(to_jax(X[:0])).shape == (0,)
 
 
+def test_an_operator_that_infers_its_shapes_takes_producers(jax, to_jax, rng):
+    a, b = integers(rng, 8, 8), integers(rng, 8, 8)
+    result = opkit.matmul(to_jax(a), Exporter(to_jax(b)))
+    assert isinstance(result, jax.Array)
+    assert_array_equal(result, a @ b)
+
+
 def test_jax_arrays_are_not_written_or_traced(jax, to_jax):
     op, x, deleted = Scale(64), to_jax(X), to_jax(X) + 1
     deleted.delete()
