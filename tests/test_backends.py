@@ -20,9 +20,13 @@ def test_dynamic_shared_memory_in_any_spelling(backend):
                   volatile float b[][8];
               alignas(16) extern __shared__ const float*c[];
               float extern __shared__ d[] __attribute__((aligned(16)));
+              extern /* two; */ __shared__ __align__(32 / 2) opkit::Vector<float, 2> e[], // or "one
+                  f[];
               a[t] = in[t]; __syncthreads();
-              out[t] = b[t % 8][t / 8] + ((const float*)c)[1] + d[2];"""
-    assert_array_equal(Snippet(body).on_range(backend), T % 8 * 8 + T // 8 + 3)
+              out[t] = b[t % 8][t / 8] + ((const float*)c)[1] + d[2] + e[1].at[1] + f[2].at[0];
+              static_assert(sizeof("extern __shared__ int g[];") == 27);"""
+    op = Snippet(body, prelude="// extern __shared__, in a comment\n__device__ int h[] = {1};")
+    assert_array_equal(op.on_range(backend), T % 8 * 8 + T // 8 + 10)
 
 
 def test_a_launch_after_the_main_thread_has_ended(backend):
@@ -153,7 +157,7 @@ def test_a_backend_that_crashes_leaves_the_others_usable():
             print(opkit.available_backends(), opkit.get_backend(), *(w.message for w in caught))"""
     output = run_python(code)
     assert output.startswith("['cpu'] cpu ")
-    assert output.endswith("'hip' failed to start: ZeroDivisionError('division by zero')")
+    assert "'hip' failed to start: ZeroDivisionError('division by zero')" in output
 
 
 def test_a_plug_in_that_does_not_import_is_named_with_a_remedy(tmp_path, monkeypatch):

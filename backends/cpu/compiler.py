@@ -19,12 +19,11 @@ from ..errors import CompileError, UnavailableError
 from ..target import Target
 
 _RUNTIME = {name: Path(__file__).with_name(name).read_text() for name in ("runtime.h", "fibers.h")}
+_NOT_CODE = re.compile(r"""//[^\n]*|/\*.*?\*/|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])'""", re.DOTALL)
 _DYNAMIC_SHARED = re.compile(
-    r"""(?P<words> \b(?: extern\b [^;{}/"\#]*? \b__shared__ | __shared__\b [^;{}/"\#]*? \bextern )\b
-                   [^;{}/"\#]*? )
-        \b(?P<name> \w+ ) \s* \[\s*\] (?P<axes> (?: \s* \[ [^\]]+ \] )* ) [^;{}=,]* ;""",
-    re.VERBOSE,
+    r"\b(?:extern\b[^;{}#]*?\b__shared__|__shared__\b[^;{}#]*?\bextern)\b[^;{}#]*"
 )
+_UNSIZED_ARRAY = re.compile(r"\b(\w+)\s*\[\s*\]((?:\s*\[[^\]]+\])*)[^,]*")
 _NOT_FOR_A_POINTER = re.compile(r"\bextern\b|\b(?:alignas|__align__)\s*\((?:[^()]|\([^()]*\))*\)")
 _REMEDY = "install g++ or clang++, or set CXX"
 
@@ -57,13 +56,16 @@ def _has_fma() -> bool:
 
 def _use_dynamic_shared(text: str) -> str:
     """C++ has no `extern __shared__ T name[];`, so it becomes a pointer to the block's memory."""
-
-    def as_pointer(match: re.Match[str]) -> str:
-        words, name = _NOT_FOR_A_POINTER.sub("", match["words"]), match["name"]
-        memory = f"reinterpret_cast<decltype({name})>(opkit_cpu::shared)"
-        return f"{words} (*const {name}){match['axes']} = {memory};"
-
-    return _DYNAMIC_SHARED.sub(as_pointer, text)
+    if "__shared__" not in text:
+        return text
+    # Blanks of the same length, so that places in `code` are places in `text`.
+    code = _NOT_CODE.sub(lambda match: re.sub(r"[^\n]", " ", match[0]), text)
+    pointer = r"(*const \1)\2 = reinterpret_cast<decltype(\1)>(opkit_cpu::shared)"
+    for match in reversed([*_DYNAMIC_SHARED.finditer(code)]):
+        declaration, arrays = _UNSIZED_ARRAY.subn(pointer, _NOT_FOR_A_POINTER.sub("", match[0]))
+        if arrays:
+            text = text[: match.start()] + declaration + text[match.end() :]
+    return text
 
 
 class HostCompiler(Compiler):
