@@ -22,7 +22,7 @@ amd:
 	$(PYTHON) -c 'import torch; assert torch.version.hip, "this PyTorch is not a ROCm build"'
 	$(PYTHON) -m pip install -q -e '.[hip,test,plot]'
 	OPKIT_BACKEND=hip $(PYTHON) -m opkit demo
-	$(PYTHON) -m pytest -k hip
+	$(PYTHON) -m pytest --opkit-backend=hip -k hip
 	$(PYTHON) -m opkit bench --tuning partial --json >amd-bench.json
 
 lint: $(VENV)/.lint

@@ -83,7 +83,9 @@ def test_strides_give_the_transposes_and_rows_take_in_a_batch():
 
 
 def test_torch_views_an_epilogue_and_a_wider_out(backend, rng):
-    x, bias = (torch.from_numpy(integers(rng, *s)).to(backend.name) for s in ((2, 16, 3, 8), (16,)))
+    x, bias = (
+        torch.from_numpy(integers(rng, *s)).to(backend.torch_device) for s in ((2, 16, 3, 8), (16,))
+    )
     q = x.bfloat16().transpose(1, 2)
     out = x.new_empty(2, 3, 16, 16)
     for _ in range(2):

@@ -46,9 +46,9 @@ def variants(arch):
 
 @dataclass(frozen=True)
 class EveryVariant(opkit.Operator):
-    """Block i issues variant i once, on lanes that hold `a`, `b` and `c`."""
+    """Block i issues case i once, on lanes that hold `a`, `b` and `c`."""
 
-    count: int
+    cases: tuple
 
     @property
     def inputs(self):
@@ -58,7 +58,7 @@ class EveryVariant(opkit.Operator):
 
     @property
     def outputs(self):
-        return [Operand("d", (self.count, 64, 32), "float32")]
+        return [Operand("d", (len(self.cases), 64, 32), "float32")]
 
     def source(self, target, config):
         spaces = (
@@ -68,7 +68,7 @@ class EveryVariant(opkit.Operator):
         )
         cases = (
             f"if (blockIdx.x == {i}) issue<i{mfma.name}::Instruction, {cbsz}, {abid}>(a, b, c, d);"
-            for i, (mfma, cbsz, abid) in enumerate(variants(target.arch))
+            for i, (mfma, cbsz, abid) in enumerate(self.cases)
         )
         return f"""#include "opkit/mfma.h"
         {" ".join(spaces)}
@@ -91,7 +91,7 @@ class EveryVariant(opkit.Operator):
         }}"""
 
     def launches(self, target, config):
-        return [Launch("all", self.count, 64, [*map(Pointer, "abcd")])]
+        return [Launch("all", len(self.cases), 64, [*map(Pointer, "abcd")])]
 
     def reference(self, *inputs, out=None):
         raise AssertionError("the tests compute it from the layouts")
@@ -100,7 +100,7 @@ class EveryVariant(opkit.Operator):
 def check_every_variant(backend, rng, layouts):
     cases = variants(backend.target.arch)
     held = integers(rng, 64, 4), integers(rng, 64, 4), integers(rng, 64, 32)
-    results = EveryVariant(len(cases))(*held, backend=backend)
+    results = EveryVariant(tuple(cases))(*held, backend=backend)
     for (mfma, cbsz, abid), result in zip(cases, results, strict=True):
         places = [tuple(np.moveaxis(layout, 2, 0)) for layout in layouts(mfma)]
         a, b, c = (np.full([axis.max() + 1 for axis in at], np.nan) for at in places)
@@ -137,7 +137,8 @@ def test_instructions_follow_the_table(cdna, rng):
 
 @pytest.mark.parametrize("arch", MFMA_ARCHS)
 def test_hiprtc_has_every_instruction_that_the_table_gives_an_architecture(rocm, arch):
-    functions = issued(EveryVariant(1).compile(f"hip:{arch}"), arch)
+    last_of_each = {case[0]: case for case in variants(arch)}
+    functions = issued(EveryVariant(tuple(last_of_each.values())).compile(f"hip:{arch}"), arch)
     assert set().union(*functions.values()) == {
         mnemonic(mfma, arch) for mfma, _, _ in variants(arch)
     }

@@ -42,7 +42,7 @@ def _configs(arch: str, dtype: DType) -> list[Config]:
     for (m, n, k), warp, wave_tile in _SHAPES:
         tile = m, n, max(16, k * 2 // dtype.itemsize)
         for mfma in select(arch, dtype.name, *wave_tile):
-            shape = {"tile": tile, "warp": warp, "wave_tile": wave_tile}
+            shape = {"tile": tile, "warp": warp, "stages": 2, "wave_tile": wave_tile}
             configs.append(Config(kernel="mfma", **shape, mfma=mfma.name))
     return configs
 
@@ -68,7 +68,8 @@ class MfmaTile(MatrixTile):
     @classmethod
     def of(cls, config: Config, a: Matrix, b: Matrix) -> Self:
         (m, n, k), (warp_m, warp_n) = config.tile, config.warp
-        return cls(m, n, k, warp_m, warp_n, 2, a, b, config.wave_tile[0], _BY_NAME[config.mfma])
+        instruction = config.wave_tile[0], _BY_NAME[config.mfma]
+        return cls(m, n, k, warp_m, warp_n, config.stages, a, b, *instruction)
 
     @property
     def waves(self) -> int:
