@@ -58,10 +58,11 @@ def test_a_missing_kernel_is_a_compile_error():
 
 def test_missing_packages_name_their_remedy(tmp_path):
     code = """
-        import sys, opkit, support
+        import sys, opkit
+        op = opkit.Float32SimtMatmul(8, 8, 8)
         if sys.argv[1] == "bindings":
             sys.modules["hip"] = None
-        for action, name in (opkit.get_backend, "hip"), (support.Scale(1).compile, "hip:gfx942"):
+        for action, name in (opkit.get_backend, "hip"), (op.compile, "hip:gfx942"):
             try:
                 action(name)
             except opkit.UnavailableError as error:

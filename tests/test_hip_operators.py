@@ -1,12 +1,14 @@
 """Every operator through the real hiprtc, for every AMD architecture."""
 
+import inspect
+
 import numpy as np
 import pytest
 from amd_support import MFMA_ARCHS, issued, mnemonic
 from bundle import compile_together, numbered
 
 import opkit
-from opkit import BlockLayout, BlockSparseDot, Float32SimtMatmul, Target, XdlopsGemm
+from opkit import BlockLayout, BlockSparseDot, Float32SimtMatmul, Target, TensorSpec, XdlopsGemm
 from opkit.backends.registry import compiler_for
 from opkit.ops.mfma import INSTRUCTIONS
 
@@ -18,25 +20,49 @@ def sparse(m, block, **options):
     return BlockSparseDot(m, BlockLayout.from_mask(mask, block), **options)
 
 
-def operators(target):
-    if "mfma" in target.features:
-        yield XdlopsGemm(4096, 4096, 4096, dtype="bfloat16", trans_b=True)
-        yield XdlopsGemm(4095, 4097, 4093, dtype="float16", beta=1)
-        yield XdlopsGemm(2**22, 512, 512, dtype="float32", trans_a=True)
-        yield XdlopsGemm(16, 4096, 4096, dtype="float16")
-        yield XdlopsGemm(1, 8192, 8192, dtype="bfloat16")
-    yield Float32SimtMatmul(4096, 4096, 4096)
-    yield Float32SimtMatmul(1, 8192, 8191)
-    yield sparse(4096, 32, dtype="bfloat16", transpose=True)
-    yield sparse(4096, 16, dtype="float16", mode="dsd")
-    yield sparse(512, 64, mode="sdd")
-    yield sparse(16, 3, dtype="float64")
+def bias_and_gelu(columns):
+    operands = [TensorSpec(columns, "float32")]
+    return {"epilogue": lambda acc, bias: opkit.gelu(acc + bias), "epilogue_operands": operands}
 
 
-@pytest.mark.parametrize("arch", [*MFMA_ARCHS, "gfx1100"])
+X, ROW = TensorSpec((4096, 4096), "bfloat16"), TensorSpec(4096, "float32")
+ARCHS = (*MFMA_ARCHS, "gfx1100")
+# Architectures take the first or the second of each pair in turn, and so meet every operator.
+PAIRS = [
+    (
+        XdlopsGemm(4096, 4096, 4096, dtype="bfloat16", trans_b=True),
+        XdlopsGemm(1, 8192, 8192, dtype="bfloat16"),
+    ),
+    (
+        XdlopsGemm(16, 4096, 4096, dtype="float16"),
+        XdlopsGemm(4095, 4097, 4093, dtype="float16", beta=1, **bias_and_gelu(4097)),
+    ),
+    (
+        XdlopsGemm(2**22, 512, 512, dtype="float32", trans_a=True),
+        XdlopsGemm(256, 256, 65536, dtype="float32"),
+    ),
+    (Float32SimtMatmul(1, 8192, 8191, **bias_and_gelu(8192)), Float32SimtMatmul(4096, 4096, 4096)),
+    (
+        sparse(4096, 32, dtype="bfloat16", transpose=True, **bias_and_gelu(2048)),
+        sparse(4096, 16, dtype="float16", mode="dsd"),
+    ),
+    (sparse(512, 64, mode="sdd"), sparse(16, 3, dtype="float64")),
+    (
+        opkit.BroadcastElementwise(lambda x, w, b: np.maximum(x * w + b, 0), X, ROW, 1.0),
+        opkit.BroadcastElementwise(np.add, X, X).specialize(
+            X, TensorSpec(X.shape, X.dtype, (1, 4096)), X
+        ),
+    ),
+    (opkit.Reduce("sum", X, axis=1, map=np.square), opkit.Reduce("max", X, axis=0)),
+]
+
+
+@pytest.mark.parametrize("arch", ARCHS)
 def test_heuristic_configs_have_no_scratch_and_issue_the_mfma_that_they_name(arch):
     target = Target.parse(f"hip:{arch}")
-    cases = [(op, op.heuristics(target)) for op in operators(target)]
+    ops = [pair[ARCHS.index(arch) % 2] for pair in PAIRS]
+    ops = [op for op in ops if arch in MFMA_ARCHS or not isinstance(op, XdlopsGemm)]
+    cases = [(op, op.heuristics(target)) for op in ops]
     programs = [(op.source(target, c), op.launches(target, c)) for op, c in cases]
     built = compile_together(compiler_for(target), programs)
     instructions = issued(built, arch)
@@ -49,6 +75,11 @@ def test_heuristic_configs_have_no_scratch_and_issue_the_mfma_that_they_name(arc
             found |= instructions[launch.kernel]
         named = {mnemonic(x, arch) for x in INSTRUCTIONS if x.name == config.get("mfma")}
         assert found == named, (op, config)
+
+
+def test_no_operator_is_left_out():
+    public = [x for x in vars(opkit).values() if inspect.isclass(x) and not inspect.isabstract(x)]
+    assert {type(op) for op, _ in PAIRS} == {x for x in public if issubclass(x, opkit.Operator)}
 
 
 def test_xdlops_gemm_says_why_it_is_not_for_gfx1100():

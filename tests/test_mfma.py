@@ -139,9 +139,7 @@ def test_instructions_follow_the_table(cdna, rng):
 def test_hiprtc_has_every_instruction_that_the_table_gives_an_architecture(rocm, arch):
     last_of_each = {case[0]: case for case in variants(arch)}
     functions = issued(EveryVariant(tuple(last_of_each.values())).compile(f"hip:{arch}"), arch)
-    assert set().union(*functions.values()) == {
-        mnemonic(mfma, arch) for mfma, _, _ in variants(arch)
-    }
+    assert set().union(*functions.values()) == {mnemonic(mfma, arch) for mfma in last_of_each}
 
 
 def test_lanes_hold_each_value_once():

@@ -7,9 +7,10 @@ import itertools
 import numpy as np
 import pytest
 import test_block_sparse_dot as sparse
+import test_epilogues as epilogues
 from amd_support import MFMA_ARCHS, emulator
 from bundle import run_together
-from matmul_checks import check
+from matmul_checks import check, one_of_each
 from numpy.testing import assert_array_equal
 from support import VIEWS, Snippet
 
@@ -69,6 +70,15 @@ def test_split_k_with_batches_scales_and_transposes(cdna):
     run_together(cdna, lambda config: check(op, cdna, config), space)
     for empty in (op.clone(k=0), op.clone(m=0)):
         check(empty, cdna, {**space[0], "split_k": 1})
+
+
+def test_an_epilogue_is_applied_once(cdna):
+    op = XdlopsGemm(37, 70, 520, beta=1)
+    cases = [
+        (one_of_each(op, cdna)[0], ["padded"] * 4),
+        (one_of_each(op, cdna, split=True)[0], ["offset", "reversed", "column-major", "odd pitch"]),
+    ]
+    run_together(cdna, lambda case: epilogues.check(op, cdna, *case), cases)
 
 
 def test_float32_is_not_rounded(cdna):
