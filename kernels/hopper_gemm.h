@@ -74,7 +74,7 @@ class HopperGemmTile {
     for (uint32 i = blockIdx.x / Cluster; i < work.tiles; i += gridDim.x / Cluster) {
       const auto place = work.grid.place(i);
       const int top = (place.row * Cluster + blockIdx.x % Cluster) * M;
-      run(Task{int(place.layer), top, int(place.column * N), work.shape.part(place.layer)});
+      run(Task{place.layer, top, place.column * N, work.shape.part(place.layer)});
     }
   }
 

@@ -86,6 +86,8 @@ class TileWriter {
           out.product.finish(layer, pair.row, pair.column, Vector<float, 2>{sums[i], sums[i + 1]},
                              Inside ? 2 : pair.count);
       sums[i] = done.at[0], sums[i + 1] = done.at[1];
+      // Or the compiler would keep all that was read until the stores, and spill it.
+      if (Out::kReads) asm volatile("" : "+f"(sums[i]), "+f"(sums[i + 1]));
     }
   }
 

@@ -38,11 +38,15 @@ class Pipeline {
   template <class Produce, class Consume>
   OPKIT_DEVICE void run(Produce produce, Consume consume) {
     if (spare % 1024) __trap();  // the swizzle follows the address
-    if (threadIdx.x < kSlots) {
-      full(threadIdx.x).init(1), empty(threadIdx.x).init(4 * Consumers * Cluster);
+    // A warp would set up its lanes' barriers one after another, so eight warps share them.
+    const int warp = uniform(threadIdx.x / 32);
+    if (warp < kSlots / 2 && threadIdx.x % 32 == 0) {
+      OPKIT_UNROLL
+      for (int i = 0; i < 2; ++i) {
+        full(2 * warp + i).init(1), empty(2 * warp + i).init(4 * Consumers * Cluster);
+      }
     }
     publish_barriers<Cluster>();
-    const int warp = uniform(threadIdx.x / 32);
     if (warp >= 4 * Consumers) {
       if constexpr (Consumers > 1) set_registers<ProducerRegisters, false>();
       produce(warp % 4);

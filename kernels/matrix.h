@@ -3,6 +3,7 @@
 // Both factors are described alike: a `line` is a row of A or a column of B, and k runs along it.
 #pragma once
 
+#include "opkit/divisor.h"
 #include "opkit/dtypes.h"
 
 namespace opkit {
@@ -59,17 +60,19 @@ OPKIT_DEVICE double multiply_add(double a, double b, double c) { return fma(a, b
 // Which tile a block computes. The grid is one-dimensional, since y and z end at 65535. Blocks
 // sweep bands of `band` tile rows, column by column, so those that run together share data in L2.
 struct TileGrid {
-  uint32 rows, columns, band;
+  Divisor<int32> layer_tiles, band_tiles, band, last_band;
+  int32 full_bands;
 
   struct Place {
-    uint32 layer, row, column;
+    int32 layer, row, column;
   };
 
-  OPKIT_DEVICE Place place(uint32 block) const {
-    const uint32 layer = block / (rows * columns), tile = block % (rows * columns);
-    const uint32 first = tile / (band * columns) * band, rest = tile % (band * columns);
-    const uint32 height = lesser(band, rows - first);
-    return {layer, first + rest % height, rest / height};
+  OPKIT_DEVICE Place place(int32 block) const {
+    const int32 tile = layer_tiles.remainder(block);
+    const int32 above = band_tiles.quotient(tile), rest = band_tiles.remainder(tile);
+    const Divisor<int32> height = above < full_bands ? band : last_band;
+    return {layer_tiles.quotient(block), above * band.value + height.remainder(rest),
+            height.quotient(rest)};
   }
 };
 

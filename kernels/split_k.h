@@ -16,6 +16,7 @@ struct GemmShape {
   };
 
   OPKIT_DEVICE Part part(uint32 layer) const {
+    if (splits == 1) return {Index(layer), 0, k};  // spares a division before the first load
     const Index first = layer % uint32(splits) * share;
     return {Index(layer / uint32(splits)), first, lesser(share, k - first)};
   }

@@ -197,6 +197,7 @@ def test_bench_rows_make_a_table_and_json(bench):
     rows = [
         *dense.simt(bench, shapes),
         *dense.float16(bench, shapes),
+        *dense.fused(bench, 16),
         *sparse.float32(bench, 64, 8),
     ]
     rows += [*sparse.modes(bench, 64, 16), *sparse.masks(bench, {"layer": [[1, 0]]}, rows=4)]

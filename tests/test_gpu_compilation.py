@@ -8,7 +8,7 @@ import pytest
 from support import Snippet, in_parallel
 
 import opkit
-from opkit import BlockLayout, BlockSparseDot, Float32SimtMatmul, Target
+from opkit import BlockLayout, BlockSparseDot, Float32SimtMatmul, Target, XdlopsGemm
 
 
 @pytest.fixture(params=["cuda:sm_80", "cuda:sm_90a"])
@@ -48,6 +48,23 @@ def test_sparse_heuristic_configs_do_not_spill(target, rng):
     ]
     cases = itertools.product(layouts, (16, 4096), (False, True))
     assert_no_spills([BlockSparseDot(m, layout, transpose=t) for layout, m, t in cases], target)
+
+
+def test_tensor_core_heuristic_configs_do_not_spill(target, rng):
+    shapes = [(1024,) * 3, (4096,) * 3, (8192, 768, 3072), (4095, 4097, 4093), (16, 4096, 4096)]
+    ops = [XdlopsGemm(*shape, trans_b=i % 2, dtype="bfloat16") for i, shape in enumerate(shapes)]
+    ops += [XdlopsGemm(*shapes[1], dtype="float32", tf32=tf32) for tf32 in (False, True)]
+    for block in (16, 32, 64, 128):
+        layout = BlockLayout.from_mask(rng.random((4096 // block,) * 2) < 0.25, block)
+        modes = "sdd", "dds" if block in (16, 64) else "dsd"
+        ops += [BlockSparseDot(4096, layout, mode=mode, dtype="float16") for mode in modes]
+    for op in ops[1], ops[2], ops[-3], Float32SimtMatmul(*shapes[1]):
+        ops.append(op.clone(epilogue=np.add, epilogue_operands=[bias_of(op)]))
+    assert_no_spills(ops, target)
+
+
+def bias_of(op):
+    return opkit.TensorSpec(op.specs["out"].shape[-1], op.specs["out"].dtype)
 
 
 def test_the_report_shows_spills_and_static_shared_memory(target):

@@ -8,7 +8,7 @@ import scipy.io
 import torch
 from support import in_parallel
 
-from opkit import BlockLayout, BlockSparseDot, Float32SimtMatmul
+from opkit import BlockLayout, BlockSparseDot, Float32SimtMatmul, XdlopsGemm
 
 
 @pytest.mark.parametrize("name", ["pyamg_bar", "pyamg_ldg_diffusion", "bcsstk13"])
@@ -28,16 +28,17 @@ def test_finite_element_matrices(backend, data, rng, name, block):
         assert (np.abs(out - x @ w) <= 2e-6 * (np.abs(x) @ abs(w))).all()
 
 
-def test_bert_masks(backend, data, rng):
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_bert_masks(backend, data, rng, dtype):
     masks = np.load(data / "bert_base_block32.npz")
     assert len(masks) == 72
     m = 8 if backend.name == "cpu" else 300
     for mask in masks.values():
         layout = BlockLayout.from_mask(mask, 32)
-        values = rng.standard_normal(layout.values_shape, "f4")
-        x = rng.standard_normal((m, layout.shape[1]), "f4")
-        out = BlockSparseDot(m, layout, transpose=True)(x, values, backend=backend)
-        np.testing.assert_allclose(out, x @ layout.unpack(values).T.astype("f8"), atol=1e-3)
+        op = BlockSparseDot(m, layout, transpose=True, dtype=dtype, out_dtype="float32")
+        x, values = (rng.standard_normal(o.spec.shape, "f4").astype(op.dtype) for o in op.inputs)
+        expected = x.astype("f8") @ layout.unpack(values).T.astype("f8")
+        np.testing.assert_allclose(op(x, values, backend=backend), expected, atol=2e-3)
 
 
 def test_deepbench_agrees_with_cublas(cuda, data):
@@ -46,12 +47,15 @@ def test_deepbench_agrees_with_cublas(cuda, data):
     assert len(rows) == 248
     # The file is in cuBLAS's column-major terms.
     ops = [
-        Float32SimtMatmul(r["n"], r["m"], r["k"], trans_a=r["trans_b"], trans_b=r["trans_a"])
+        kind(r["n"], r["m"], r["k"], trans_a=r["trans_b"], trans_b=r["trans_a"])
         for r in rows
+        for kind in (Float32SimtMatmul, XdlopsGemm)
     ]
     in_parallel(lambda op: op.prepare(cuda), ops)
     for op in ops:
-        a, b = (torch.randn(operand.spec.shape, device="cuda") for operand in op.inputs)
+        dtype = getattr(torch, op.dtypes()[0].name)
+        a, b = (torch.randn(x.spec.shape, device="cuda", dtype=dtype) for x in op.inputs)
         expected = (a.T if op.trans_a else a) @ (b.T if op.trans_b else b)
-        assert (op(a, b) - expected).abs().max() < 1e-4 * op.k**0.5, op
+        room = (1e-4 if dtype == torch.float32 else 1e-2) * op.k**0.5
+        assert (op(a, b) - expected).abs().max() < room, op
     torch.cuda.empty_cache()

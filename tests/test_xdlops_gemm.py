@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 from matmul_checks import check, one_of_each
@@ -30,6 +32,11 @@ def test_every_hopper_config_on_cuda(cuda, name):
     op = XdlopsGemm(1160, 600, 840, batch=2, trans_b=name == "bfloat16", **FORMATS[name])
     configs = [c for c in op.search_space(cuda.target) if c.kernel == "wgmma"]
     in_parallel(lambda config: check(op, cuda, config), configs[:: 3 if name == "tf32" else 1])
+
+
+def test_nothing_is_stored_past_an_edge_within_16_bytes(backend):
+    for size, view in itertools.product((17, 24), ("padded", "column-major")):
+        check(XdlopsGemm(size, size, 16), backend, out=view)
 
 
 def test_options_and_views_pairwise(backend):

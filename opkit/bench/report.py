@@ -24,6 +24,7 @@ SUITES = {
     "dense-bfloat16": "dense.bfloat16",
     "dense-float16": "dense.float16",
     "dense-float32": "dense.float32",
+    "epilogue": "dense.fused",
     "sparse-bfloat16": "sparse.bfloat16",
     "sparse-float32": "sparse.float32",
     "sparse-densities": "sparse.densities",

@@ -105,6 +105,7 @@ class Output:
         # The copy engine stores 16 bytes at a time, even where they cross the edge.
         mapped = can_map(matrix) and (matrix.columns if matrix.row_major else matrix.rows) % 8 == 0
         self._kind = "Mapped" if mapped else "Staged" if matrix.dtype.itemsize == 2 else ""
+        self.reads = product.scaling == "kBlended" or bool(product.extras)
         self.consumers = min(2, m // 64)
         self.buffers = (4 if m * n <= 128 * 128 else 2) if self._kind else 0
         self.spare_bytes = self.consumers * self.buffers * _BUFFER_BYTES

@@ -34,7 +34,9 @@ _TILES = (
 )
 # Thirds need three sets of sums, and three planes in each step.
 _TILES_OF_THIRDS = ((128, 128, 32), (128, 64, 32), (64, 64, 32), (128, 32, 32), (64, 16, 32))
+_MOST_BESIDE_READS = 128 * 256  # sums; more spill registers if the output reads anything
 _BAND_ROWS = 2048
+_ONCE_BYTES = 160 << 20
 
 
 class HopperJob(GemmJob):
@@ -75,19 +77,24 @@ class HopperJob(GemmJob):
                 yield Config(kernel="wgmma", tile=tile, swap=swap, cluster=cluster, split_k=count)
 
     def main_cycles(self, memory: float) -> float:
-        """A step is bound by the tensor cores, by shared memory, by L2 or by its own latency."""
-        (m, n, k), planes = self.size, self.a.planes
+        """A step is bound by the tensor cores, by shared memory, by L2 or by its own latency.
+
+        The numbers are a fit on an H100.
+        """
+        (m, n, k), planes, cluster = self.size, self.a.planes, self._cluster
         products = planes * (planes + 1) // 2
-        loaded = 2 * k * planes * (m + n / self._cluster)
+        loaded = 2 * k * planes * (m * cluster + n) * self._workers / self.target.processors
         read = 2 * k * (products * m / 64 * (64 + n) + planes * (m + n))
-        share = min(64, 40 * self.target.processors / (self._workers * self._cluster))
-        step = soft_max(products * m * n * k / 2048, read / 190, loaded / share, 130)
-        tile = self.steps * step + 300 + m * n / 24
-        return float(2000 + soft_max(ceil_div(self._tasks, self._workers) * tile, 0.8 * memory))
+        step = soft_max(products * m * n * k / 2350, read / 144, loaded / 80, 190)
+        work = ceil_div(self._tasks, self._workers) * (self.steps * step + m * n / 26)
+        if m * n > _MOST_BESIDE_READS and self._output.reads:
+            work *= 1.2
+        return float(6000 + 600 * (cluster > 1) + soft_max(work, 0.88 * memory))
 
     def _read_once(self) -> tuple[bool, bool]:
-        """Whether each factor may leave L2 at once."""
-        return self.grid[1] == 1, self.grid[0] == 1
+        """Whether each factor may leave L2 at once. That slows a very long stream."""
+        short = max(self.a.nbytes, self.b.nbytes) <= _ONCE_BYTES
+        return short and self.grid[1] == 1, short and self.grid[0] == 1
 
     def main_source(self) -> str:
         a, b, output = self.a, self.b, self._output

@@ -12,6 +12,7 @@ import numpy as np
 
 from ..backends.launch import Pointer, Struct
 from ..backends.spec import ALIGNMENT, DType, TensorSpec
+from ..primitives import divisor
 
 # Kernels step a few tiles past an edge before they test for it, so 32 bits need room to spare.
 _NARROW_LIMIT = 2**30
@@ -115,7 +116,9 @@ class Matrix:
 
 
 def tile_grid(rows: int, columns: int, band: int) -> Struct:
-    return Struct(*map(np.uint32, (rows, columns, max(1, min(band, rows)))))
+    band = max(1, min(band, rows))
+    counts = rows * columns, band * columns, band, rows % band
+    return Struct(*(divisor(max(count, 1)) for count in counts), np.int32(rows // band))
 
 
 def bucket(size: int) -> int:

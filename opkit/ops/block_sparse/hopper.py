@@ -63,14 +63,14 @@ class HopperKernels:
                 yield Config(kernel="wgmma", tile=(m, n, k), cluster=cluster)
 
     def _tile_cycles(self, steps: HostArray, pieces: HostArray) -> HostArray:
-        """A tile is bound by L2, or by its consumers. The coefficients are a fit on an H100."""
+        """A tile is bound by L2, its consumers or its stores. The numbers are a fit on an H100."""
         m, block, side = self._m, self._block, self._side
         # Rows shorter than a cache line cost the copy engine more.
-        x = 2 * m * self._k * steps * (1.21 if self._k < 64 else 1)
-        w = 2 * block * side * pieces * (1.27 if block < 64 else 1)
-        tests = 15.6 * steps * self._columns * self._k / side
-        consumers = tests + pieces * (17 + max(m, 128) * block * side / 1800) + m * self._n / 66
-        cycles: HostArray = soft_max((x + w / self._cluster) / 43, consumers)
+        x = 2 * m * self._k * steps * (1.28 if self._k < 64 else 1)
+        w = 2 * block * side * pieces
+        tests = steps * (19 + 18 * self._columns * self._k / side)
+        consumers = 850 + tests + pieces * max(m, 128) * (0.08 + block * side / 2300)
+        cycles: HostArray = soft_max((x + w / self._cluster) / 39, consumers, m * self._n / 16)
         return cycles
 
     def cycles(self) -> float:
@@ -80,12 +80,12 @@ class HopperKernels:
         lengths[: len(problem.counts)] = np.sort(problem.counts)[::-1]
         lengths = lengths.reshape(self._groups, -1)
         absent = (1 - lengths * block / depth).prod(axis=1) ** max(1, self._k // block)
-        steps = (1 - absent) * depth / self._k * self._columns**-0.07  # grouping saves some
+        steps = (1 - absent) * depth / self._k * self._columns**-0.1  # grouping saves some
         costs = self._tile_cycles(steps, lengths.sum(axis=1) * block / self._side)
-        waves = self._rows * self._groups / self._workers
-        return _START_CYCLES + float(
-            max(costs.max(), costs.mean() * waves, costs.min() * np.ceil(waves))
-        )
+        # Some worker gets so many of the tiles that cost at least as much as each group's.
+        turns = np.ceil(np.arange(1, len(costs) + 1) * self._rows / self._workers)
+        even = costs.sum() * self._rows / self._workers
+        return _START_CYCLES + float(max(even, (costs * turns).max()))
 
     @functools.cached_property
     def _steps(self) -> hopper_tables.Steps:
