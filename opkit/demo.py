@@ -6,7 +6,15 @@ import time
 
 import numpy as np
 
-from . import BlockLayout, BlockSparseDot, Float32SimtMatmul, OpkitError, get_backend
+from . import (
+    BlockLayout,
+    BlockSparseDot,
+    BroadcastElementwise,
+    Float32SimtMatmul,
+    OpkitError,
+    Reduce,
+    get_backend,
+)
 
 
 def run() -> None:
@@ -19,26 +27,31 @@ def run() -> None:
     rng = np.random.default_rng(0)
     x, w = rng.standard_normal((2, size, size), np.float32)
     layout = BlockLayout.from_mask(rng.random((size // 32, size // 32)) < 0.25, block=32)
-    values = layout.pack(w, drop=True)
+    values, bias, exact = layout.pack(w, drop=True), w[0], x.astype(np.float64)
+    fused = BroadcastElementwise(lambda x, w, b: np.maximum(x * w + b, 0), x, w, bias)
 
-    for op, right, dense in (
-        (Float32SimtMatmul(size, size, size), w, w),
-        (BlockSparseDot(size, layout), values, layout.unpack(values)),
+    for op, inputs, expected in (
+        (Float32SimtMatmul(size, size, size), (x, w), exact @ w),
+        (BlockSparseDot(size, layout), (x, values), exact @ layout.unpack(values)),
+        (fused, (x, w, bias), np.maximum(exact * w + bias, 0)),
+        (Reduce("sum", x, axis=1, map=np.square), (x,), np.square(exact).sum(axis=1)),
     ):
-        operands = backend.to_device(x), backend.to_device(right)
+        operands = [*map(backend.to_device, inputs)]
+        flops = op.num_flops()
+        tuning = "partial" if flops else "none"
         began = time.perf_counter()
-        out = op(*operands, tuning="partial")
+        out = op(*operands, tuning=tuning)
         first = time.perf_counter() - began
         start = backend.default_stream.record()
-        op(*operands, out=out, tuning="partial")
+        op(*operands, out=out, tuning=tuning)
         seconds = backend.default_stream.record().seconds_since(start)
 
-        expected = x.astype(np.float64) @ dense
         error = np.linalg.norm(out.numpy() - expected) / np.linalg.norm(expected)
         if not error < 1e-5:
             raise OpkitError(f"{op} differs from NumPy by {error:.1e}")
+        power, work, unit = (3, flops, "GFLOP/s") if flops else (2, op.num_bytes(), "GB/s")
         print(
-            f"{type(op).__name__} {size}^3: {seconds * 1e3:.3f} ms, "
-            f"{op.num_flops() / seconds / 1e9:,.0f} GFLOP/s, within {error:.0e} of NumPy "
-            f"(first call, with compiling and tuning unless cached: {first:.2f} s)"
+            f"{type(op).__name__} {size}^{power}: {seconds * 1e3:.3f} ms, "
+            f"{work / seconds / 1e9:,.1f} {unit}, within {error:.0e} of NumPy "
+            f"(first call, with compiling and any tuning unless cached: {first:.2f} s)"
         )

@@ -113,9 +113,9 @@ class Broadcast:
         element, unit = cpp_type(self.specs[name].dtype), str(stride == 1).lower()
         return f"opkit::BroadcastView<{element}, {self.shape_type(run)}, {mask}ull, {unit}, {move}>"
 
-    def view_argument(self, name: str, pointer: Pointer | None = None) -> Struct:
+    def view_argument(self, name: str) -> Struct:
         jumps = np.array([jump % 2**64 for jump in self._jumps(name)], np.uint64)
-        return Struct(pointer or Pointer(name), *jumps.astype(self.index))
+        return Struct(Pointer(name), *jumps.astype(self.index))
 
 
 def move_name(vectors: bool, streamed: bool) -> str:

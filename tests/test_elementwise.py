@@ -14,6 +14,7 @@ from support import Exporter, Guarded, in_parallel
 import opkit
 from opkit import BroadcastElementwise, TensorSpec
 from opkit.primitives import Broadcast
+from opkit.testing import check_operator
 
 
 def draw(rng, shape, dtype="float32"):
@@ -239,13 +240,15 @@ def test_bad_operands_name_the_cause():
             call()
 
 
-def test_every_config_is_right_on_a_gpu(cuda):
-    a, row = TensorSpec((520, 328), "float16"), TensorSpec(328, "float16")
-    turned = TensorSpec(a.shape, "float16", (1, 520))
-    pairs = [(a, row), (a, turned), (TensorSpec((333, 1), "float16"), TensorSpec(33, "float16"))]
-    ops = [BroadcastElementwise(np.add, *pair).specialize(*pair) for pair in pairs]
-    for op in [*ops, opkit.Reduce("sum", a, 0), opkit.Reduce("max", a)]:
-        assert [c for c in op.tune(cuda).candidates if c.error] == []
+def test_configs_across_the_search_space(backend):
+    a, row = TensorSpec((136, 72), "float16"), TensorSpec(72, "float16")
+    cases = [(a, row, 1.0), (a, TensorSpec(a.shape, "float16", (1, 136)))]
+    ops = [BroadcastElementwise(lambda *xs: sum(xs), *c).specialize(*c) for c in cases]
+    ops.append(opkit.Reduce("sum", TensorSpec((2000, 72), "float16"), 0))
+    for op in ops:
+        check_operator(
+            op, backend, max_configs=2 if backend.emulated else None, views=(), targets=()
+        )
 
 
 @pytest.mark.parametrize("target", ["cuda:sm_90a", "hip:gfx942"])
