@@ -68,6 +68,16 @@ def _own_settings(tmp_path_factory):
         yield
 
 
+@pytest.fixture(params=["cuda:sm_90a", "hip:gfx942"])
+def gpu_target(request):
+    """One architecture of each vendor to compile for."""
+    if request.param.startswith("hip"):
+        request.getfixturevalue("rocm")
+    else:
+        pytest.importorskip("cuda.bindings")
+    return request.param
+
+
 @pytest.fixture
 def cold_cache(tmp_path, monkeypatch):
     folder = tmp_path / "cache"

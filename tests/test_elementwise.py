@@ -251,15 +251,10 @@ def test_configs_across_the_search_space(backend):
         )
 
 
-@pytest.mark.parametrize("target", ["cuda:sm_90a", "hip:gfx942"])
-def test_the_kernels_compile_for_gpus_with_no_spills(target, request):
-    if target.startswith("hip"):
-        request.getfixturevalue("rocm")
-    else:
-        pytest.importorskip("cuda.bindings")
+def test_the_kernels_compile_for_gpus_with_no_spills(gpu_target):
     a, wide = TensorSpec((512, 512), "float16"), TensorSpec((2**31, 3), "int8")
     cases = [(a, TensorSpec(a.shape, "bfloat16", (1, 512))), (wide, TensorSpec(3, "int8"), 1.0)]
     ops = [BroadcastElementwise(lambda *xs: sum(xs), *c).specialize(*c) for c in cases]
     ops += [opkit.Reduce("mean", a, 0), opkit.Reduce("sum", wide)]
-    for built in in_parallel(lambda op: op.compile(target), ops):
+    for built in in_parallel(lambda op: op.compile(gpu_target), ops):
         assert not any(used.spill_bytes for used in built.kernels.values())

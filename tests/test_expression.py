@@ -180,15 +180,10 @@ def test_16_bit_intermediates_stay_in_float32_unless_cast(backend):
     assert (kept[large] == 60000).all() and np.isinf(cast[large]).all()
 
 
-@pytest.mark.parametrize("target", ["cuda:sm_80", "hip:gfx942"])
-def test_every_operation_compiles_for_gpus(target, request):
-    if target.startswith("hip"):
-        request.getfixturevalue("rocm")
-    else:
-        pytest.importorskip("cuda.bindings")
+def test_every_operation_compiles_for_gpus(gpu_target):
     functions = every_operation(["bool", "int8", "uint64", "float16", "float64"])
     cases = tuple((trace(f).typed(*(n[2:] for n in names)), names) for f, names in functions)
-    assert Embedding(cases, 1).compile(target).kernels["embed"].registers
+    assert Embedding(cases, 1).compile(gpu_target).kernels["embed"].registers
 
 
 LEAVES = st.sampled_from([0, 1, 2]).map(lambda i: lambda *inputs: inputs[i])
