@@ -110,7 +110,8 @@ def test_streams_are_ordered_and_memory_outlives_its_work(card):
 
 def test_a_module_is_unloaded_after_its_work(card, runtime):
     stream = card.stream()
-    out = Scale(64, prelude="// its own module")(card.to_device(X), stream=stream)
+    card.modules._loaded.clear()  # so that this call's is the newest
+    out = DOUBLE(card.to_device(X), stream=stream)
     loaded = set(runtime.modules)
     card.calls.clear(), card.plans.clear(), card.modules._loaded.clear(), gc.collect()
     card.modules.collect()
@@ -141,12 +142,14 @@ def test_a_device_that_is_not_current_and_a_new_thread(runtime):
         assert pool.submit(hip.hipGetDevice).result()[1] == 1
 
 
-def test_a_first_call_during_a_capture(card, runtime, cold_cache):
+def test_a_first_call_during_a_capture(card, runtime):
     stream, x, out = card.stream(), card.to_device(X), card.to_device(X)
     runtime.queue(stream.handle).capturing = True
+    card.modules._loaded.clear()
     Scale(64, factor=3)(x, out=out, stream=stream, tuning="full")
     runtime.queue(stream.handle).capturing = False
-    assert not (cold_cache / "tuning").exists()
+    with pytest.raises(opkit.TuningError):  # nothing was timed
+        Scale(64, factor=3)(x, tuning="require")
     stream.synchronize()
     assert_array_equal(out.numpy(), 3 * X)
     card._pinned.clear()

@@ -106,6 +106,8 @@ def test_the_workspace_limit(backend):
     free, tight = (explain_matmul(a, b, backend=backend, workspace_limit=n) for n in (None, 0))
     assert free.operator.workspace_bytes(backend.target, free.config) > 0
     assert tight.operator.workspace_bytes(backend.target, tight.config) == 0
+    if "mfma" in backend.target.features:  # which reads any operand in place
+        return
     assert "XdlopsGemm: left out, as all its configs need more than 0 bytes" in str(tight)
     with pytest.raises(ValueError, match="more than 0 bytes of workspace"):
         matmul(np.ones((3, 3), "f2"), np.ones((3, 3), "f2"), backend=backend, workspace_limit=0)
