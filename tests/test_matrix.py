@@ -32,6 +32,8 @@ LAYOUT = opkit.BlockLayout.from_mask(np.tri(3), 16)
             epilogue_operands=[TensorSpec(24, "float16")],
         ),
         opkit.BlockSparseDot(9, LAYOUT, transpose=True, dtype="bfloat16"),
+        opkit.BroadcastElementwise(np.hypot, TensorSpec((9, 33), "f2"), TensorSpec(33, "f4")),
+        opkit.Reduce("mean", TensorSpec((9, 5, 33), "float32"), axis=(0, 2)),
     ],
     ids=lambda op: type(op).__name__,
 )
@@ -44,7 +46,10 @@ def test_built_ins(backend, op):
 
 def test_the_example_of_the_manual(backend, monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parents[1] / "docs/examples")
-    check_operator(importlib.import_module("row_sums").RowSums(37, 1000), backend)
+    softmax = importlib.import_module("row_softmax").RowSoftmax
+    check_operator(softmax(37, 1000), backend, max_configs=2, targets=["cuda:sm_80", "hip:gfx942"])
+    for columns in 0, 3, 1024:
+        check_operator(softmax(3, columns), backend, max_configs=1, targets=())
 
 
 @pytest.fixture
