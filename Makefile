@@ -9,7 +9,7 @@ GPU := $(if $(wildcard /dev/nvidiactl /usr/lib/wsl/lib/libcuda.so),$(CUDA))
 HIP := $(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),$(VENV)/.hip)
 GPU += $(if $(wildcard /dev/kfd),$(HIP))
 
-.PHONY: demo test amd lint format
+.PHONY: demo test amd sanitize lint format
 
 demo: $(VENV)/.base $(GPU)
 	$(BIN)/opkit demo
@@ -24,6 +24,16 @@ amd:
 	OPKIT_BACKEND=hip $(PYTHON) -m opkit demo
 	$(PYTHON) -m pytest --opkit-backend=hip -k hip
 	$(PYTHON) -m opkit bench --tuning partial --json >amd-bench.json
+
+# On an NVIDIA card, with the toolkit's compute-sanitizer and a $(PYTHON) that has the cuda and test
+# extras. A driver call that fails is no finding: opkit raises those that matter.
+SANITIZE := compute-sanitizer --error-exitcode 1 --report-api-errors no --print-limit 10
+FAMILIES := $(PYTHON) -m pytest -q tests/test_kernel_families.py --opkit-backend=cuda
+sanitize: export OPKIT_TEST_CACHE ?= $(CURDIR)/.pytest_cache/binaries
+sanitize:
+	$(SANITIZE) --tool memcheck $(FAMILIES)
+	$(SANITIZE) --tool racecheck $(FAMILIES) -k 'not wgmma'
+	$(SANITIZE) --tool racecheck $(FAMILIES) -k wgmma
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
