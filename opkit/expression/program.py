@@ -14,13 +14,16 @@ from . import operations
 from .steps import HALVES, WEAK, Step, dtype_of, is_floating
 
 _CASTS = "promote", "astype"
+# Inside the namespace, its functions hide a compiler's of the same name, such as `remainder`.
 _FUNCTOR = """#include "opkit/expression.h"
+namespace opkit::expression {{
 struct {name} {{
   OPKIT_DEVICE {returned} operator()({parameters}) const {{
-    using namespace opkit::expression;
     {body}
   }}
 }};
+}}
+using opkit::expression::{name};
 """
 
 
