@@ -19,7 +19,7 @@ def emulator(arch):
     """Its kernels run once, on little data, so they are not worth optimising."""
     backend = opkit.get_backend("cpu", emulate=arch)
     backend.compiler = backend.make_compiler(backend.target)
-    backend.compiler._options.append("-Og")
+    backend.compiler._options += ["-Og", "-fno-asynchronous-unwind-tables"]
     return backend
 
 

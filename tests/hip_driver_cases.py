@@ -25,6 +25,7 @@ SNIPPET = Snippet("atomicAdd(out + t, in[blockIdx.y + 3 * blockIdx.z]);")
 
 @pytest.fixture(scope="session")
 def library(tmp_path_factory):
+    gc.freeze()  # or each test's collection would walk all of torch
     return Runtime(tmp_path_factory.mktemp("rocm"))
 
 

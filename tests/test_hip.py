@@ -9,13 +9,15 @@ from support import Snippet, run_python
 
 import opkit
 from opkit import Target
+from opkit.backends.hip.compiler import INSTALL, INSTALL_ROCM
 
 pytestmark = pytest.mark.usefixtures("rocm")
 
 
 def test_the_driver_on_a_stand_in_runtime():
     code = "import sys, pytest; sys.stdout = sys.stderr; sys.exit(pytest.main(sys.argv[1:]))"
-    run_python(code, Path(__file__).with_name("hip_driver_cases.py"), "-p", "no:cacheprovider")
+    cases = Path(__file__).with_name("hip_driver_cases.py")
+    run_python(code, cases, "-p", "no:cacheprovider", PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
 
 
 @pytest.mark.parametrize(
@@ -59,19 +61,22 @@ def test_a_missing_kernel_is_a_compile_error():
 def test_missing_packages_name_their_remedy(tmp_path):
     code = """
         import sys, opkit
-        op = opkit.Float32SimtMatmul(8, 8, 8)
-        if sys.argv[1] == "bindings":
-            sys.modules["hip"] = None
-        for action, name in (opkit.get_backend, "hip"), (op.compile, "hip:gfx942"):
-            try:
-                action(name)
-            except opkit.UnavailableError as error:
-                print(error.remedy)"""
-    assert run_python(code, "bindings").count("pip install 'hip-python") == 2
+        def print_remedies():
+            op = opkit.Float32SimtMatmul(8, 8, 8)
+            for action, name in (opkit.get_backend, "hip"), (op.compile, "hip:gfx942"):
+                try:
+                    action(name)
+                except opkit.UnavailableError as error:
+                    print(error.remedy)
+        sys.modules["hip"] = None
+        print_remedies()
+        del sys.modules["hip"]
+        print_remedies()"""
     (tmp_path / "lib").mkdir()
     for name in ("amdhip64", "hiprtc"):
         (tmp_path / f"lib/lib{name}.so").touch()
-    assert run_python(code, "libraries", ROCM_PATH=str(tmp_path)).count("install ROCm") == 2
+    remedies = run_python(code, ROCM_PATH=str(tmp_path)).splitlines()
+    assert remedies == [INSTALL, INSTALL, INSTALL_ROCM, INSTALL_ROCM]
 
 
 def test_the_runtime_in_torchs_wheel_is_the_one_loaded(tmp_path):
