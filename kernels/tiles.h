@@ -12,7 +12,6 @@ namespace opkit {
 enum class Move {
   kElements,  // one access an element: any stride and alignment
   kVectors,   // one access a run, which is contiguous and aligned to its size or to 16 bytes
-  kStreamed,  // the same for data that is read once, and should not push others from the caches
 };
 
 template <int N, class T>
@@ -23,30 +22,12 @@ OPKIT_DEVICE Vector<T, N> filled(T value) {
   return values;
 }
 
-template <int N, Move How, class T>
-OPKIT_DEVICE Vector<T, N> load_run(const T* from) {
-#ifdef OPKIT_CUDA
-  if constexpr (How == Move::kStreamed && sizeof(T) * N == 16) {
-    union {
-      uint32 words[4];
-      Vector<T, N> values;
-    } run;
-    asm volatile("ld.global.cs.v4.b32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(run.words[0]), "=r"(run.words[1]), "=r"(run.words[2]), "=r"(run.words[3])
-                 : "l"(__cvta_generic_to_global(from))
-                 : "memory");
-    return run.values;
-  }
-#endif
-  return load_vector<N>(from);
-}
-
 // Element j of the run is at `where(j)`. With `Edge`, only the first `left` exist.
 template <int Run, Move How, bool Edge, class T, class Index, class Where>
 OPKIT_DEVICE void read_run(T* to, Index left, Where where) {
   if constexpr (How != Move::kElements && Run > 1) {
     if (!Edge || left >= Run) {
-      const auto run = load_run<Run, How>(where(0));
+      const auto run = load_vector<Run>(where(0));
       OPKIT_UNROLL
       for (int j = 0; j < Run; ++j) to[j] = convert<T>(run.at[j]);
       return;

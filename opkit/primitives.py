@@ -105,11 +105,11 @@ class Broadcast:
     def shape_argument(self) -> Struct:
         return Struct(self.index(self.size), *(divisor(n, self.index) for n in self._spans))
 
-    def view_type(self, name: str, run: int = 1, *, streamed: bool = False) -> str:
+    def view_type(self, name: str, run: int = 1) -> str:
         """The C++ type of `view_argument`."""
         stride, *_ = jumps = self._jumps(name)
         mask = sum(bool(jump) << axis for axis, jump in enumerate(jumps))
-        move = move_name(run > 1 and self.moves_as_vectors(name, run), streamed)
+        move = move_name(run > 1 and self.moves_as_vectors(name, run))
         element, unit = cpp_type(self.specs[name].dtype), str(stride == 1).lower()
         return f"opkit::BroadcastView<{element}, {self.shape_type(run)}, {mask}ull, {unit}, {move}>"
 
@@ -118,5 +118,5 @@ class Broadcast:
         return Struct(Pointer(name), *jumps.astype(self.index))
 
 
-def move_name(vectors: bool, streamed: bool) -> str:
-    return f"opkit::Move::{'kElements' if not vectors else 'kStreamed' if streamed else 'kVectors'}"
+def move_name(vectors: bool) -> str:
+    return f"opkit::Move::{'kVectors' if vectors else 'kElements'}"

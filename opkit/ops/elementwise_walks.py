@@ -39,25 +39,17 @@ class FlatTiles:
         self._run = run if all(broadcast.moves_as_vectors(name, run) for name in outputs) else 1
 
     def configs(self) -> list[Config]:
-        shapes = [(256, 2), (128, 2), (256, 1), (512, 1), (256, 4), (128, 4)]
+        shapes = [(256, 1), (128, 2), (128, 1), (512, 1), (256, 2), (128, 4)]
         if len(self._full) == len(self._outputs):  # it only writes, so indexing is most of its work
-            shapes = [(256, 4), (256, 2), (128, 4), (128, 2), (512, 2), (128, 8)]
-            return [Config(threads=threads, runs=runs, streamed=False) for threads, runs in shapes]
-        return [
-            Config(threads=threads, runs=runs, streamed=streamed)
-            for threads, runs in shapes
-            for streamed in (True, False)
-        ]
+            shapes = [(512, 2), (128, 2), (256, 2), (256, 4), (128, 4), (128, 8)]
+        return [Config(threads=threads, runs=runs) for threads, runs in shapes]
 
     def walk(self, config: Config) -> Walk:
         broadcast, run = self._broadcast, self._run
         runs = config.runs * (4 if run == 1 else 1)
         tiles, rest = divmod(broadcast.size, config.threads * run * runs)
         views = {
-            name: (
-                broadcast.view_type(name, run, streamed=config.streamed and name in self._full),
-                broadcast.view_argument(name),
-            )
+            name: (broadcast.view_type(name, run), broadcast.view_argument(name))
             for name in broadcast.specs
         }
         shape = broadcast.shape_type(run), broadcast.shape_argument()
@@ -93,10 +85,9 @@ class SquareTiles:
         if self._itemsize <= 2:
             tiles[:2] = tiles[1::-1]
         return [
-            Config(rows=rows, columns=columns, threads=threads, streamed=streamed)
+            Config(rows=rows, columns=columns, threads=threads)
             for rows, columns, threads in tiles
             if rows * columns * self._itemsize <= 32 << 10
-            for streamed in (True, False)
         ]
 
     def walk(self, config: Config) -> Walk:
@@ -109,8 +100,7 @@ class SquareTiles:
         }
         layers, views = Broadcast(specs, index), {}
         for name, steps in self._steps.items():
-            streamed = config.streamed and all(whole.strides[name])
-            move = move_name(self._has_vectors(name, self._run), streamed)
+            move = move_name(self._has_vectors(name, self._run))
             view = cpp("opkit::StackView", layers.view_type(name), move, name in self.turned)
             views[name] = view, Struct(layers.view_argument(name), *map(index, steps))
         sides = whole.shape[self._axis], whole.shape[-1]

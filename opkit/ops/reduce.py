@@ -179,11 +179,8 @@ class Reduce(Operator):
         return [Operand("out", shape, self._dtype, layout="any")]
 
     def search_space(self, target: Target) -> Sequence[Config]:
-        return [
-            Config(runs=runs, blocks=blocks, streamed=streamed)
-            for runs, blocks in ((4, 16), (4, 8), (4, 32), (4, 4), (8, 4), (8, 16), (2, 16))
-            for streamed in (True, False)
-        ]
+        shapes = (4, 4), (4, 16), (4, 8), (4, 32), (8, 4), (8, 16), (2, 16)
+        return [Config(runs=runs, blocks=blocks) for runs, blocks in shapes]
 
     def workspace_bytes(self, target: Target, config: Config) -> int:
         splits = self._split.grid(target, config)[1]
@@ -194,7 +191,7 @@ class Reduce(Operator):
         kept, is_mean = split.kept, self.kind == "mean"
         combine = trace(_COMBINE[self.kind]).typed(self._total, self._total)
         types = total, "Combine", is_mean, kept.shape_type(), kept.view_type("out")
-        move = move_name(True, config.streamed)
+        move = move_name(True)
         return _SOURCE.format(
             functors=self._map.cpp("Map") + combine.cpp("Combine"),
             reduction=cpp("opkit::Reduction", *types, _THREADS),
