@@ -9,6 +9,7 @@ from opkit.backends.launch import with_type_checks
 from opkit.backends.plan import Plan
 
 _INCLUDE = re.compile(r"^\s*#include .*$", re.MULTILINE)
+_FUNCTOR = re.compile(r"namespace (opkit::\w+) (\{.*?\})\s*using \1::", re.DOTALL)
 _built = {}  # each emulated source's binary, and its place there
 
 
@@ -23,6 +24,9 @@ def compile_together(compiler, programs):
         includes |= dict.fromkeys(_INCLUDE.findall(source))
         names = "|".join(launch.kernel for launch in launches)
         body = re.sub(rf"(?<!::)\b({names})\((?=[^;]*?\)\s*{{)", rf"\1_{i}(", source)
+        # A functor must stay within opkit's namespace, so the unit's is closed around it.
+        apart = rf"}} namespace \1::unit{i} \2 namespace unit{i} {{ using \1::unit{i}::"
+        body = _FUNCTOR.sub(apart, body)
         every_launch += (own := numbered(launches, i))
         usings = "".join(f"using unit{i}::{launch.kernel};" for launch in own)
         bodies.append(f"namespace unit{i} {{\n{_INCLUDE.sub('', body)}\n}}\n{usings}")
