@@ -21,8 +21,7 @@ struct Reduction {
   Out out;
   Index length;  // how many elements make an output
 
-  template <bool Across, int Run, int Runs, Move How, class Starts, class Reduced, class Steps,
-            class Map>
+  template <bool Across, int Run, int Runs, class Starts, class Reduced, class Steps, class Map>
   OPKIT_DEVICE void reduce(const Starts& starts, const Reduced& reduced, const Steps& steps,
                            int lane_bits, Map map) const {
     allow_next_launch();
@@ -31,13 +30,13 @@ struct Reduction {
       const auto take = [&](int j, auto x) { totals[j] = Combine{}(totals[j], map(x)); };
       if constexpr (Across || Run == 1) {
         const auto where = [&](Index i) { return from + steps.offset(reduced, i); };
-        read_for_reduction<Run, Runs, How>(first, step, length, where, take);
+        read_for_reduction<Run, Runs>(first, step, length, where, take);
       } else {
         // A contiguous row may start and end anywhere. Its ends are read an element at a time.
         const Index head = lesser(length, Index(-uint64(from) / sizeof(*from) % Run));
         const Index runs = Unsigned<Index>(length - head) / Run;
         const auto where = [&](Index i) { return from + (head + steps.offset(reduced, i * Run)); };
-        read_for_reduction<Run, Runs, How>(first, step, runs, where, take);
+        read_for_reduction<Run, Runs>(first, step, runs, where, take);
         OPKIT_NO_UNROLL
         for (Index i = first; i < length - runs * Run; i += step) {
           take(0, from[i < head ? i : i + runs * Run]);

@@ -8,15 +8,15 @@ namespace opkit {
 
 // Reads runs `first`, `first + step` and so on below `count`, of which run r starts at `where(r)`.
 // It keeps `Runs` in flight, and calls `take(j, value)` for element j of each, in order.
-template <int Run, int Runs, Move How = Move::kVectors, class Index, class Where, class Take>
+template <int Run, int Runs, class Index, class Where, class Take>
 OPKIT_DEVICE void read_for_reduction(Index first, Index step, Index count, Where where, Take take) {
   OPKIT_NO_UNROLL
   for (; first < count; first += Runs * step) {
     // Past the end, a run is read again and not taken: a branch would keep the loads apart.
-    decltype(load_run<Run, How>(where(first))) runs[Runs];
+    decltype(load_vector<Run>(where(first))) runs[Runs];
     OPKIT_UNROLL
     for (int i = 0; i < Runs; ++i) {
-      runs[i] = load_run<Run, How>(where(first + i * step < count ? first + i * step : first));
+      runs[i] = load_vector<Run>(where(first + i * step < count ? first + i * step : first));
     }
     OPKIT_UNROLL
     for (int i = 0; i < Runs; ++i) {

@@ -14,7 +14,7 @@ from rich.console import Console
 
 import opkit
 from opkit import tuning
-from opkit.bench import dense, harness, report, sparse
+from opkit.bench import dense, epilogue, harness, report, sparse
 from opkit.cli import _parser, main, operators
 
 ROOT = Path(__file__).parents[1]
@@ -197,7 +197,7 @@ def test_bench_rows_make_a_table_and_json(bench):
     rows = [
         *dense.simt(bench, shapes),
         *dense.float16(bench, shapes),
-        *dense.fused(bench, 16),
+        *epilogue.bias_relu(bench, 16),
         *sparse.float32(bench, 64, 8),
     ]
     rows += [*sparse.modes(bench, 64, 16), *sparse.masks(bench, {"layer": [[1, 0]]}, rows=4)]

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Iterator
 
 import torch
 
-from ..expression.activations import relu
 from ..ops.gemm import Gemm
 from ..ops.simt_matmul import Float32SimtMatmul
 from ..ops.xdlops_gemm import XdlopsGemm
@@ -55,27 +54,6 @@ def simt(harness: Harness, shapes: Iterable[Shape] = SHAPES) -> Iterator[Row]:
 def xdlops(harness: Harness, shapes: Iterable[Shape] = SHAPES, *, dtype: str) -> Iterator[Row]:
     make = functools.partial(XdlopsGemm, dtype=dtype)
     return _contests(harness, make, shapes, "thirds" if dtype == "float32" else "matrix")
-
-
-def fused(harness: Harness, size: int = 4096) -> Iterator[Row]:
-    """Bias and relu in the epilogue, in turn with the plain product and with PyTorch's way."""
-    sizes = size, size, size
-    for plain in Float32SimtMatmul(*sizes), XdlopsGemm(*sizes, dtype="bfloat16"):
-        dtype = plain.dtypes()[0].name
-        a, b, bias = (
-            harness.randn(*shape, dtype=dtype) for shape in (sizes[1:], sizes[1:], [size])
-        )
-        out = torch.empty_like(a)
-        row = harness.contest(
-            f"{type(plain).__name__}, {dtype}",
-            plain.clone(epilogue=lambda acc, bias: relu(acc + bias)),
-            (a, b, bias),
-            torch.addmm(bias, a, b).relu(),
-            {BLAS: functools.partial(torch._addmm_activation, bias, a, b, out=out)},
-            "fma" if dtype == "float32" else "matrix",
-            beside={"plain": plain.bind(a, b, out=out, config=harness.config(plain))},
-        )
-        yield row | {"time_over_plain": row["opkit_us"] / row["peers_us"]["plain"]}
 
 
 bfloat16 = functools.partial(xdlops, dtype="bfloat16")

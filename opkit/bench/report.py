@@ -24,7 +24,7 @@ SUITES = {
     "dense-bfloat16": "dense.bfloat16",
     "dense-float16": "dense.float16",
     "dense-float32": "dense.float32",
-    "epilogue": "dense.fused",
+    "epilogue": "epilogue.bias_relu",
     "sparse-bfloat16": "sparse.bfloat16",
     "sparse-float32": "sparse.float32",
     "sparse-densities": "sparse.densities",

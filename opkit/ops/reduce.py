@@ -18,7 +18,7 @@ from ..base import Operator
 from ..config import Config
 from ..expression import Expression, Program, cpp_type, trace
 from ..operand import Operand
-from ..primitives import Broadcast, index_type, move_name
+from ..primitives import Broadcast, index_type
 from ..verification import is_float
 from .matrix import bucket, cpp
 
@@ -191,7 +191,6 @@ class Reduce(Operator):
         kept, is_mean = split.kept, self.kind == "mean"
         combine = trace(_COMBINE[self.kind]).typed(self._total, self._total)
         types = total, "Combine", is_mean, kept.shape_type(), kept.view_type("out")
-        move = move_name(True)
         return _SOURCE.format(
             functors=self._map.cpp("Map") + combine.cpp("Combine"),
             reduction=cpp("opkit::Reduction", *types, _THREADS),
@@ -201,7 +200,7 @@ class Reduce(Operator):
             steps=split.reduced.view_type("x"),
             total=total,
             term="bool" if self.kind in ("any", "all") else total,
-            method=cpp("reduce", split.across, split.run, split.runs(config), move),
+            method=cpp("reduce", split.across, split.run, split.runs(config)),
         )
 
     def launches(self, target: Target, config: Config) -> Sequence[Launch]:
