@@ -1,4 +1,5 @@
 import gc
+import re
 from dataclasses import dataclass
 
 import numpy as np
@@ -156,6 +157,36 @@ def test_a_users_subclass_is_chosen_and_tuned(backend, rng, cold_cache):
     assert Naive(5, 4, 3).prepare(backend, "require") == {"error": 0}
     with pytest.raises(opkit.OpkitError, match=r"Naive: left out, as .* it is naive"):
         matmul(b.T, a.T, backend=backend)
+
+
+def test_a_subclass_that_declines_a_problem_is_left_out():
+    class Fussy(opkit.Float32SimtMatmul):
+        def __post_init__(self):
+            if self.m == 3:
+                raise ValueError("m is odd")
+            super().__post_init__()
+
+        def search_space(self, target):
+            return []
+
+    for m, reason in (3, "m is odd"), (4, "none of its configs fits"):
+        choice = explain_matmul(TensorSpec((m, 4), "f4"), TensorSpec((4, 4), "f4"), backend="cpu")
+        assert re.search(f"Fussy: left out, as .*{reason}", str(choice))
+
+
+def test_a_class_that_is_defined_again_replaces_the_old_one():
+    def define(parent):
+        return type("Mine", (parent,), {"estimate": lambda *_: 0})
+
+    _old, new = define(opkit.XdlopsGemm), define(opkit.Float32SimtMatmul)
+    x = TensorSpec((4, 4), "f4")
+    choice = explain_matmul(x, x, backend="cpu")
+    assert type(choice.operator) is new and str(choice).count("Mine") == 1
+
+
+def test_any_rank_that_numpy_takes():
+    a, b = TensorSpec((3, *[1] * 40, 2, 4), "f4"), TensorSpec((4, 5), "f4")
+    assert explain_matmul(a, b, backend="cpu").operator.m == 6
 
 
 @pytest.mark.parametrize(

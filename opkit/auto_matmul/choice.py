@@ -5,13 +5,19 @@ from __future__ import annotations
 import dataclasses
 import inspect
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from .. import planning, tuning, tuning_store
 from ..backends.base import Backend
-from ..backends.errors import ArgumentError, ArgumentTypeError, OpkitError, TuningError
+from ..backends.errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    OpkitError,
+    TuningError,
+    UnavailableError,
+)
 from ..config import Config
 from ..ops.gemm import Gemm
 from .folding import Folding
@@ -39,11 +45,22 @@ class Option:
 
 
 def _subclasses(cls: Any) -> Iterator[type[Gemm]]:
-    """Parents come before their children, and so win a tie."""
     for child in cls.__subclasses__():
         if not inspect.isabstract(child):
             yield child
         yield from _subclasses(child)
+
+
+def _classes() -> Iterable[type[Gemm]]:
+    """Older ones come first, and so win a tie.
+
+    A class that is defined again, as in a notebook, replaces the old one, which caches keep alive.
+    The classes that one function makes are all meant, although they have one name.
+    """
+    return {
+        cls if "<locals>" in cls.__qualname__ else (cls.__module__, cls.__qualname__): cls
+        for cls in sorted(_subclasses(Gemm), key=lambda cls: cls._serial)
+    }.values()
 
 
 def _instance(cls: type[Gemm], folding: Folding, epilogue: Any) -> Gemm:
@@ -58,8 +75,9 @@ def _instance(cls: type[Gemm], folding: Folding, epilogue: Any) -> Gemm:
         op = cls(
             folding.m, folding.n, folding.k, epilogue=epilogue, epilogue_operands=extras, **options
         )
-    except TypeError as error:
-        raise ArgumentTypeError(f"it cannot be made ({error})") from None
+    except (TypeError, ValueError) as error:
+        kind = ArgumentTypeError if isinstance(error, TypeError) else ArgumentError
+        raise kind(f"it cannot be made ({error})") from None
     if op.dtypes() != (a.dtype, out.dtype):
         raise ArgumentTypeError("it takes {} and gives {}".format(*op.dtypes()))
     if op.input_rounding or (op.alpha, op.beta) != (1, 0):
@@ -92,7 +110,7 @@ def rank(
 ) -> Sequence[Option]:
     """The chosen one first. Measured times decide if all have one, and else the estimates."""
     options, untuned, typed = [], False, False
-    for cls in dict.fromkeys(_subclasses(Gemm)):
+    for cls in _classes():
         try:
             op = _instance(cls, folding, epilogue)
             planning.require_available(op, backend.target)
@@ -103,9 +121,9 @@ def rank(
         typed = True
         try:
             options.append(_offer(op, backend, mode, may_time, limit))
-        except TuningError as error:
-            options.append(Option(cls.__name__, reason=str(error)))
-            untuned = True
+        except (TuningError, UnavailableError) as error:
+            options.append(Option(cls.__name__, reason=getattr(error, "reason", str(error))))
+            untuned |= isinstance(error, TuningError)
     able = [option for option in options if not option.reason]
     if not able:
         kind = TuningError if untuned else ArgumentError if typed else ArgumentTypeError

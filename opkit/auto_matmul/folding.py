@@ -8,11 +8,9 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from ..backends.errors import ArgumentError
 from ..backends.launch import Argument, Launch, Pointer, Struct, TensorMap
-from ..backends.spec import TensorSpec
+from ..backends.spec import TensorSpec, common_shape
 from ..ops.epilogue import broadcast
 
 
@@ -34,8 +32,8 @@ def result_shape(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
     if a[-1] != b[-2:][0]:
         raise ArgumentError(f"matmul: the inner sizes of the shapes {a} and {b} differ")
     try:
-        batch = np.broadcast_shapes(a[:-2], b[:-2])
-    except ValueError:
+        batch = common_shape(a[:-2], b[:-2])
+    except ArgumentError:
         raise ArgumentError(f"matmul: the batch axes of {a} and {b} do not broadcast") from None
     return (*batch, *a[-2:-1], *(b[-1:] if len(b) > 1 else ()))
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import numbers
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, cast
+from typing import Any, ClassVar, cast
 
 import numpy as np
 
@@ -23,6 +24,7 @@ from .matrix import Matrix, bucket
 from .product_check import Claim, dense_factor, product_samples
 
 _LARGEST = float(np.finfo(np.float32).max)
+_serials = itertools.count()
 
 
 def as_flag(name: str, value: Any) -> bool:
@@ -71,8 +73,11 @@ class Gemm(Fusing):
     epilogue: Any = None
     epilogue_operands: Any = None
 
+    _serial: ClassVar[int]  # subclasses count up in the order of their definition
+
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
+        cls._serial = next(_serials)
         Backend.calls.clear()  # so that opkit.matmul chooses again
 
     def __post_init__(self) -> None:
