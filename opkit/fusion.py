@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
 
+from .backends.errors import ArgumentTypeError
 from .backends.memo import Memo
 from .expression import Expression, trace
 from .expression.tracing import Traced, replay, takes_any_count
 from .interop import readers
 from .ops.elementwise import BroadcastElementwise
+
+_OPTIONS = frozenset(BroadcastElementwise.__call__.__kwdefaults__ or ())
 
 
 def _key(inputs: tuple[Any, ...]) -> Hashable:
@@ -47,7 +51,14 @@ class Fused:
         return BroadcastElementwise(self._expression(len(inputs)), *inputs)
 
     def __call__(self, *inputs: Any, **options: Any) -> Any:
+        if options and not options.keys() <= _OPTIONS:
+            raise ArgumentTypeError(
+                f"elementwise: expected inputs by position, and only the keywords "
+                f"{', '.join(sorted(_OPTIONS))}; got {min(options.keys() - _OPTIONS)}="
+            )
         if any(isinstance(x, Traced) for x in inputs):  # part of a larger expression
+            if options:
+                raise ArgumentTypeError(f"cannot trace a call with {min(options)}=: use its result")
             return replay(self._expression(len(inputs)), *inputs)
         key = _key(inputs)
         if key is None:
@@ -55,8 +66,13 @@ class Fused:
         op = self._operators.peek(key) or self._operators.get(key, lambda: self.operator(*inputs))
         return op(*inputs, **options)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> str | tuple[Any, ...]:
         is_fixed = not takes_any_count(self._function)
+        # One expression cannot stand for a function whose count of inputs varies, but its name can.
+        name = getattr(self, "__qualname__", "")
+        is_named = getattr(sys.modules.get(self.__module__), name, None) is self
+        if is_named and (not is_fixed or getattr(self._function, "__defaults__", None)):
+            return name
         return Fused, (next(iter(self._traced.values())) if is_fixed else self._function,)
 
 

@@ -258,3 +258,33 @@ def test_the_kernels_compile_for_gpus_with_no_spills(gpu_target):
     ops += [opkit.Reduce("mean", a, 0), opkit.Reduce("sum", wide)]
     for built in in_parallel(lambda op: op.compile(gpu_target), ops):
         assert not any(used.spill_bytes for used in built.kernels.values())
+
+
+@opkit.elementwise
+def scaled(x, scale=2.0):
+    return x * scale
+
+
+@opkit.elementwise
+def total(*terms):
+    return sum(terms)
+
+
+@pytest.mark.parametrize("function", [scaled, total])
+def test_a_decorated_function_of_several_counts_is_pickled(function):
+    x = TensorSpec(4, "float32")
+    assert pickle.loads(pickle.dumps(function)).operator(x, 3.0) == function.operator(x, 3.0)
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda x: scaled(x, scale=3.0), "inputs by position"),
+        (lambda x: scaled(x, out=x), "a call with out="),
+        (lambda x: x.dtype.type(2) * x, "x.dtype.type"),
+        (lambda x: pow(x, 2, 3), "modulus"),
+    ],
+)
+def test_what_cannot_be_traced_is_not_dropped(function, message):
+    with pytest.raises(opkit.OpkitError, match=message):
+        opkit.elementwise(function)

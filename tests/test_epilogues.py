@@ -119,6 +119,26 @@ def test_verify_accepts_the_answer_and_sees_a_dropped_step(rng, function, mode):
         assert not op.verify(wrong, first, second, *rest)
 
 
+@pytest.mark.parametrize(
+    ("options", "finish"),
+    [
+        ({"alpha": 2**12}, lambda x: x * 2**12),
+        ({"alpha": 2**-22}, lambda x: x * 2**-22),
+        ({"epilogue": lambda x: np.log1p(np.exp(4 * x))}, None),
+        ({"epilogue": lambda x: np.expm1(2 * x) / (np.exp(2 * x) + 1)}, None),
+    ],
+)
+def test_verify_allows_for_overflow_and_underflow(rng, options, finish):
+    op, finish = XdlopsGemm(24, 24, 512, **options), finish or options["epilogue"]
+    for a, b in op.samples(rng):
+        with np.errstate(all="ignore"):
+            right, wrong = (
+                finish(a[:, :k].astype("f4") @ b[:k].astype("f4")).astype("f2") for k in (512, 496)
+            )
+        assert op.verify(right, a, b)
+        assert not op.verify(wrong, a, b)
+
+
 def test_fused_candidates_pass_the_tuners_check(backend, rng):
     op = XdlopsGemm(24, 40, 200, dtype="bfloat16", epilogue=lambda acc, b: opkit.gelu(acc + b))
     op = op.clone(epilogue_operands=[TensorSpec(40, "bfloat16")])
@@ -130,6 +150,7 @@ def test_fused_candidates_pass_the_tuners_check(backend, rng):
     ("options", "message"),
     [
         ({"epilogue": "relu"}, "expected a function"),
+        ({"epilogue": lambda *xs: (xs[0], 1)}, "one result"),
         ({"epilogue": lambda x: (x, x)}, "one result"),
         ({"epilogue": np.add, "epilogue_operands": []}, "takes 2 inputs, got 1"),
         ({"epilogue": np.add, "epilogue_operands": np.ones(10)}, "expected a tuple"),

@@ -46,6 +46,7 @@ _SUPPORTED = (
     "use operators, NumPy's arithmetic and math ufuncs, np.where, np.clip, x.astype(dtype), "
     "or opkit.relu, gelu, silu, sigmoid and erf"
 )
+_ALL_DTYPES = "a function is traced once, for all dtypes"
 _ONE_ELEMENT = "an expression sees one element at a time"
 
 
@@ -64,7 +65,10 @@ class _DTypeOf:
     value: Traced
 
     def __eq__(self, other: object) -> NoReturn:
-        _refuse("a test of x.dtype", "a function is traced once, for all dtypes")
+        _refuse("a test of x.dtype", _ALL_DTYPES)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise _NoAttributeError(f"cannot trace x.dtype.{name}: {_ALL_DTYPES}")
 
 
 def _place(steps: Steps, value: Any) -> int:
@@ -191,7 +195,12 @@ class Traced:
 
 
 def _operator(name: str, order: int = 1) -> Callable[..., Traced]:
-    return lambda *operands: record(name, *operands[::order], text="operator")
+    def apply(*operands: Any) -> Traced:
+        if len(operands) > 2:
+            _refuse("pow() with a modulus", "write x ** y % z")
+        return record(name, *operands[::order], text="operator")
+
+    return apply
 
 
 def _in_place(name: str) -> Callable[..., Traced]:
@@ -215,7 +224,7 @@ def _counts(function: Any) -> tuple[int, float]:
         return 1, math.inf
     named = [p for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
     most = math.inf if any(p.kind == p.VAR_POSITIONAL for p in parameters) else len(named)
-    return sum(p.default is p.empty for p in named), most
+    return max(sum(p.default is p.empty for p in named), int(most == math.inf)), most
 
 
 def takes_any_count(function: Any) -> bool:

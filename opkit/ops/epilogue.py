@@ -101,9 +101,9 @@ class Fusing(Operator):
     def _product(self, scaling: Scaling = "kPlain", alpha: float = 1, beta: float = 0) -> Product:
         return Product(Matrix.of("out", self.specs["out"]), scaling, alpha, beta, *self._fused)
 
-    def _finish(self, sums: HostArray, *extras: Any) -> HostArray:
-        """The epilogue in float64."""
+    def _finish(self, sums: HostArray, *extras: Any, precise: bool = True) -> HostArray:
+        """The epilogue in float64, or unless `precise` in the dtypes that a kernel uses."""
         if not self.epilogue:
             return sums
         hosts = [*map(np.asarray, extras)]
-        return self._program(hosts).evaluate(sums, *hosts, precise=True)[0].astype(np.float64)
+        return self._program(hosts).evaluate(sums, *hosts, precise=precise)[0].astype(np.float64)

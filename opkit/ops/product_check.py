@@ -14,7 +14,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from ..backends.spec import HostArray
+from ..backends.spec import DType, HostArray
 from ..base import Operator
 from ..layout import BlockLayout
 from ..operand import Verdict
@@ -30,7 +30,7 @@ RightFactor = Callable[[HostArray, int], HostArray]
 """Multiplies a few float64 rows by the right factor, with its elements raised to a power."""
 
 Epilogue = Callable[..., HostArray]
-"""A function of sums and extra operands."""
+"""A function of sums and extra operands, with the keyword `precise`."""
 
 
 def product_samples(op: Operator, depth: int, rng: np.random.Generator) -> list[list[HostArray]]:
@@ -50,6 +50,12 @@ def product_samples(op: Operator, depth: int, rng: np.random.Generator) -> list[
     )
     real = [random_array(rng, operand.spec) for operand in op.inputs]
     return [real, [*whole, *real[2:]]]
+
+
+def _limits(dtype: DType) -> tuple[float, float]:
+    """The least normal number and the greatest."""
+    info = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
+    return float(info.smallest_normal), float(info.max)
 
 
 def _is_whole(sample: HostArray) -> bool:
@@ -94,6 +100,7 @@ def _check_combination(
     rounding = epsilon(result.dtype)
     least = 2 / rounding if exact else 0
     squares = combine_rows(weights**2, result, lambda x: x * x * (np.abs(x) >= least)) + added
+    squares += np.sum(weights**2) * _limits(result.dtype)[0] ** 2
     room = 8 * rounding * np.sqrt(squares) + 1e-6 * exact
     return within("a sum over the result's rows", combine_rows(weights, result), expected, room)
 
@@ -114,14 +121,17 @@ class Claim:
     ) -> Verdict:
         if not result.size:
             return Verdict()
-        if epilogue:
-            return self._check_fused(result, epilogue, extras)
+        least, most = _limits(result.dtype)
+        may_overflow = 8 * (abs(self.alpha) * self.left.shape[-1] ** 0.5 + abs(self.beta)) > most
+        if epilogue or may_overflow:
+            return self._check_rows(result, epilogue or (lambda sums, precise: sums), extras)
         if _is_whole(self.left):
             return self._check_all(result)
         rows = result.shape[-2]
         drawn = np.random.default_rng(1).integers(rows, size=_SAMPLED_ROWS)
         chosen = np.unique([0, rows - 1, *drawn])
-        return within(_ROWS, result[..., chosen, :], *self._sums(chosen, epsilon(result.dtype)))
+        sums, room = self._sums(chosen, epsilon(result.dtype))
+        return within(_ROWS, result[..., chosen, :], sums, room + least * epsilon(result.dtype))
 
     def _check_all(self, result: HostArray) -> Verdict:
         alpha, weights = self.alpha, _weights(result.shape[-2])
@@ -148,7 +158,7 @@ class Claim:
             room += abs(self.alpha) * error
         return self.alpha * product + added, room
 
-    def _check_fused(
+    def _check_rows(
         self, result: HostArray, epilogue: Epilogue, extras: Sequence[HostArray]
     ) -> Verdict:
         """Rows cannot be combined, so enough are checked to cross every tile of a usual size."""
@@ -160,11 +170,15 @@ class Claim:
         sums, error = self._sums(chosen, rounding)
         # The epilogue's own steps round too, at the size of what it adds up.
         error += 8 * rounding * (1 + sum(np.abs(x.astype(np.float64)) for x in (sums, *parts)))
-        most = float(ml_dtypes.finfo(result.dtype).max)  # type: ignore[no-untyped-call]
+        most = _limits(result.dtype)[1]
+        # The bounds take the kernel's dtypes, in which a step such as exp may overflow or cancel.
         expected, below, above, got = (
             np.clip(x, -most, most)
             for x in (
-                *(epilogue(sums + shift * error, *parts) for shift in (0, -1, 1)),
+                *(
+                    epilogue(sums + shift * error, *parts, precise=not shift)
+                    for shift in (0, -1, 1)
+                ),
                 result[..., chosen, :].astype(np.float64),
             )
         )
