@@ -86,6 +86,7 @@ def test_it_is_a_value():
         ({"axis": 2}, "distinct axes"),
         ({"axis": (1, -1)}, "distinct axes"),
         ({"axis": 0.5}, "integer"),
+        ({"keepdims": "no"}, "True or False"),
         ({"kind": "min"}, "empty axis"),
         ({"map": lambda x: (x, x)}, "one result"),
         ({"map": np.add}, "takes 2 inputs"),
@@ -94,3 +95,10 @@ def test_it_is_a_value():
 def test_bad_arguments_name_the_cause(arguments, message):
     with pytest.raises(opkit.OpkitError, match=message):
         Reduce(**{"kind": "sum", "x": np.ones((2, 0))} | arguments)
+
+
+def test_a_clone_for_another_rank_needs_its_own_axis():
+    op, x = Reduce("sum", np.ones((5, 6)), -1), np.ones((2, 3, 4))
+    assert op.clone(x=x, axis=-1).specs["out"].shape == (2, 3)
+    with pytest.raises(ValueError, match="another rank"):
+        op.clone(x=x)

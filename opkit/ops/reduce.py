@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -20,6 +20,7 @@ from ..expression import Expression, Program, cpp_type, trace
 from ..operand import Operand
 from ..primitives import Broadcast, index_type
 from ..verification import is_float
+from .gemm import as_flag
 from .matrix import bucket, cpp
 
 _COMBINE: dict[str, np.ufunc] = {
@@ -128,11 +129,18 @@ class Reduce(Operator):
         x = checks.packed_spec("Reduce, operand x", self.x)
         traced = None if self.map is None else trace(self.map, 1)
         axes = _as_axes(self.axis, len(x.shape))
-        vars(self).update(x=x, axis=axes, keepdims=bool(self.keepdims), map=traced)
+        vars(self).update(x=x, axis=axes, keepdims=as_flag("keepdims", self.keepdims), map=traced)
         if len(self._map.dtypes) != 1:
             raise ArgumentTypeError(f"map: expected one result, got {len(self._map.dtypes)}")
         if self.kind in ("min", "max") and not _along(x, axes).size:
             raise ArgumentError(f"the {self.kind} over an empty axis of {x.shape} has no value")
+
+    def clone(self, **changes: Any) -> Self:
+        # `axis` no longer tells whether it was None or negative.
+        x = checks.packed_spec("Reduce, operand x", changes.get("x", self.x))
+        if len(x.shape) != len(self.x.shape) and "axis" not in changes:
+            raise ArgumentError(f"axis: expected a new one, as {x.shape} is of another rank")
+        return super().clone(**changes)
 
     @property
     def _axes(self) -> tuple[int, ...]:
