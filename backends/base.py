@@ -20,7 +20,7 @@ from .launch import Launch, TensorMap
 from .locks import ForkSafe
 from .memo import Memo
 from .memory import Allocation, MemoryStats, Pool
-from .plan import Modules
+from .plan import Extents, Modules
 from .spec import HostArray, TensorSpec
 from .stream import Stream
 from .target import Target
@@ -39,6 +39,10 @@ class Kernel(ABC):
         `arguments` is the address of an array of pointers to the arguments' bytes.
         """
 
+    def within(self, extents: Extents) -> Kernel:
+        """For a `checking` backend: this kernel, told how far from each pointer it may reach."""
+        return self
+
 
 class Backend(ForkSafe):
     """One device. Get it from `opkit.get_backend`.
@@ -54,6 +58,9 @@ class Backend(ForkSafe):
 
     emulated: ClassVar[bool] = False
     """Whether the host stands in for a GPU, so that a run proves less."""
+
+    checking = False
+    """Whether its kernels report their own faults, and so want to know the operands' extents."""
 
     calls: ClassVar[Memo[Any]] = Memo(4096)
     """Finds the plan for a call. It spans all backends, since the key decides which one."""
@@ -197,6 +204,10 @@ class Backend(ForkSafe):
     def torch_device(self) -> str:
         """What torch calls this device."""
         return f"{self.name}:{self.device}"
+
+    def with_checking(self) -> Backend:
+        """The backend that runs the same kernels with `checking`, or this one if there is none."""
+        return self
 
     def pool_bytes(self) -> int:
         """The memory that the allocator holds, spare included."""

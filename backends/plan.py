@@ -22,6 +22,9 @@ if TYPE_CHECKING:
 Use = tuple[Allocation, bool]
 """Memory of opkit's own that a run touches, and whether it writes there."""
 
+Extents = Mapping[str, tuple[int, int]]
+"""For each name that a launch points to, its bytes as a half-open range around its address."""
+
 _ARGUMENT_ALIGNMENT = TENSOR_MAP_BYTES  # the strictest
 
 
@@ -137,6 +140,7 @@ class Plan:
         launches: Sequence[Launch],
         names: Sequence[str],
         tables: Mapping[str, Allocation] | None = None,
+        extents: Extents | None = None,
     ) -> None:
         self._backend = backend
         self._tables = tables or {}
@@ -151,7 +155,8 @@ class Plan:
         self._module = backend.modules.load(compile_launches(backend.compiler, source, launches))
         for launch in launches:
             if all(launch.grid):
-                self._add(launch, self._module.kernel(launch.kernel), names)
+                kernel = self._module.kernel(launch.kernel)
+                self._add(launch, kernel.within(extents) if extents else kernel, names)
         self._frames.append(_Frame(self._backend, self._template))
 
     def _add(self, launch: Launch, kernel: Kernel, names: Sequence[str]) -> None:

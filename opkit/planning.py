@@ -17,6 +17,7 @@ from .backends.plan import Plan, compile_launches
 from .backends.target import Target
 from .config import Config, as_config
 from .operand import reason_of
+from .source_lines import explained
 
 if TYPE_CHECKING:
     from .base import Operator
@@ -67,7 +68,8 @@ def workers() -> Iterator[ThreadPoolExecutor]:
 
 def compile(op: Operator, compiler: Compiler, config: Config) -> Compiled:
     target = compiler.target
-    return compile_launches(compiler, op.source(target, config), op.launches(target, config))
+    with explained(type(op), source := op.source(target, config)):
+        return compile_launches(compiler, source, op.launches(target, config))
 
 
 def plan(op: Operator, backend: Backend, config: Config) -> Plan:
@@ -86,4 +88,11 @@ def new_plan(op: Operator, backend: Backend, config: Config) -> Plan:
     if taken := [name for name in constants if name in names]:
         raise ArgumentError(f"{type(op).__name__}: the constant {taken[0]!r} needs its own name")
     tables = {name: backend.table(np.asarray(host)) for name, host in constants.items()}
-    return Plan(backend, op.source(target, config), op.launches(target, config), names, tables)
+    extents = None
+    if backend.checking:
+        sizes = {name: table.nbytes for name, table in tables.items()}
+        sizes["workspace"] = op.workspace_bytes(target, config)
+        extents = {name: spec.extent for name, spec in op.specs.items()}
+        extents |= {name: (0, size) for name, size in sizes.items()}
+    with explained(type(op), source := op.source(target, config)):
+        return Plan(backend, source, op.launches(target, config), names, tables, extents)

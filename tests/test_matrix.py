@@ -96,6 +96,7 @@ class Copy(opkit.Operator):
           if (flaw == 4) x[0] = 0;
           if (flaw == 5) y[0] *= 1 + 2.4e-7f * (run % 2);
           if (flaw == 6) y[0] *= 1.00005f;
+          if (flaw == 7) y[0] = fmaxf(y[0], x[n * from]);
         }"""
 
     def launches(self, target, config):
@@ -119,9 +120,15 @@ class Copy(opkit.Operator):
 )
 def test_a_flaw_in_one_config_is_found(backend, noted, flaw, message):
     views = VIEWS[:2] if flaw == 2 else ()
-    text = failure(Copy(9, flaw), backend, views=views)
+    text = failure(Copy(9, flaw), backend, views=views, checking=False)
     assert message in text and f"flaw={flaw}) on" in text and "flaw=0) on" not in text
     assert [outcome.state for outcome in noted] == ["failed"]
+
+
+def test_a_stray_read_that_leaves_no_trace_is_found_by_the_checking_mode(noted):
+    check_operator(Copy(9, 7), "cpu", views=(), targets=(), checking=False)
+    text = failure(Copy(9, 7), "cpu", views=())
+    assert "reads 4 bytes out of bounds, at byte 36 of x" in text and "flaw=0) on" not in text
 
 
 def test_what_is_right_or_allowed_passes(backend, noted):

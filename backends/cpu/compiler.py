@@ -18,13 +18,15 @@ from ..compiler import Compiled, Compiler, KernelResources
 from ..errors import CompileError, UnavailableError
 from ..target import Target
 
-_RUNTIME = {name: Path(__file__).with_name(name).read_text() for name in ("runtime.h", "fibers.h")}
+_RUNTIME = {path.name: path.read_text() for path in sorted(Path(__file__).parent.glob("*.h"))}
 _NOT_CODE = re.compile(r"""//[^\n]*|/\*.*?\*/|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])'""", re.DOTALL)
 _DYNAMIC_SHARED = re.compile(
     r"\b(?:extern\b[^;{}#]*?\b__shared__|__shared__\b[^;{}#]*?\bextern)\b[^;{}#]*"
 )
 _UNSIZED_ARRAY = re.compile(r"\b(\w+)\s*\[\s*\]((?:\s*\[[^\]]+\])*)[^,]*")
 _NOT_FOR_A_POINTER = re.compile(r"\bextern\b|\b(?:alignas|__align__)\s*\((?:[^()]|\([^()]*\))*\)")
+_INPUT = "-I.", "-include", "runtime.h", "kernel.cpp"
+_SANITIZERS = "-fsanitize=thread,alignment,bounds,integer-divide-by-zero"
 _REMEDY = "install g++ or clang++, or set CXX"
 
 
@@ -64,6 +66,7 @@ def _use_dynamic_shared(text: str) -> str:
     for match in reversed([*_DYNAMIC_SHARED.finditer(code)]):
         declaration, arrays = _UNSIZED_ARRAY.subn(pointer, _NOT_FOR_A_POINTER.sub("", match[0]))
         if arrays:
+            declaration = declaration.replace("__shared__", "OPKIT_PER_HOST_THREAD")
             text = text[: match.start()] + declaration + text[match.end() :]
     return text
 
@@ -87,6 +90,10 @@ class HostCompiler(Compiler):
         flags = " ".join([*self._command[1:], *self._options])
         return f"{self._version} {platform.machine()} {flags} {store.digest(_RUNTIME)}"
 
+    def _steps(self) -> list[list[str]]:
+        """The options of each run of the compiler that leads from kernel.cpp to kernel.so."""
+        return [[*self._options, *_INPUT, "-o", "kernel.so"]]
+
     def build(self, source: str, headers: Mapping[str, str], kernels: Sequence[str]) -> Compiled:
         exports = "".join(f"\nOPKIT_EXPORT({name})" for name in kernels)
         files = {**_RUNTIME, **headers, "kernel.cpp": source + exports + "\n"}
@@ -95,16 +102,32 @@ class HostCompiler(Compiler):
                 path = Path(folder, name)
                 path.parent.mkdir(parents=True, exist_ok=True)
                 path.write_text(_use_dynamic_shared(text), "utf-8")
-            command = [*self._command, *self._options, "-I.", "-include", "runtime.h"]
-            done = subprocess.run(
-                [*command, "kernel.cpp", "-o", "kernel.so"],
-                cwd=folder,
-                capture_output=True,
-                text=True,
-                errors="replace",
-                check=False,
-            )
-            if done.returncode:
-                raise CompileError(f"{', '.join(kernels)} did not compile for cpu", done.stderr)
+            for options in self._steps():
+                done = subprocess.run(
+                    [*self._command, *options],
+                    cwd=folder,
+                    capture_output=True,
+                    text=True,
+                    errors="replace",
+                    check=False,
+                )
+                if done.returncode:
+                    raise CompileError(f"{', '.join(kernels)} did not compile for cpu", done.stderr)
             binary = Path(folder, "kernel.so").read_bytes()
         return Compiled(binary, dict.fromkeys(kernels, KernelResources()))
+
+
+class CheckingCompiler(HostCompiler):
+    """Builds kernels that call checker.h. -Og neither moves nor invents an access."""
+
+    def __init__(self, target: Target) -> None:
+        super().__init__(target)
+        if platform.system() != "Linux" or "clang" in self._version.lower():
+            raise UnavailableError(
+                "the checking mode needs g++ on Linux", "set CXX=g++, or leave out checking=True"
+            )
+        self._options += ["-Og", "-g1", "-DOPKIT_CHECKING", _SANITIZERS]
+
+    def _steps(self) -> list[list[str]]:
+        linking = [option for option in self._options if option != _SANITIZERS]  # with no libtsan
+        return [[*self._options, *_INPUT, "-c"], [*linking, "kernel.o", "-o", "kernel.so"]]

@@ -21,11 +21,13 @@ import numpy as np
 
 from ..base import Backend, Kernel
 from ..compiler import Compiled, Compiler
-from ..errors import ArgumentError, DeviceError, OutOfMemoryError
+from ..errors import ArgumentError, DeviceError, OutOfMemoryError, UnavailableError
 from ..launch import Launch
+from ..registry import get_backend
 from ..spec import HostArray
 from ..target import TARGETS, Target
-from .compiler import HostCompiler
+from .checking import CheckedKernel
+from .compiler import CheckingCompiler, HostCompiler
 
 # The odd part keeps the fibers' stacks from all falling into the same cache sets.
 _STACK_BYTES = (256 << 10) + 1088
@@ -77,7 +79,8 @@ def _thread_memory() -> int:
 
 
 class _CpuKernel(Kernel):
-    def __init__(self, library: ctypes.CDLL, name: str) -> None:
+    def __init__(self, library: ctypes.CDLL, name: str, threads: int) -> None:
+        self._threads = threads
         self._run = library[f"opkit_run_{name}"]
         self._run.restype = ctypes.c_long
         sizes = library[f"opkit_sizes_{name}"]
@@ -96,7 +99,7 @@ class _CpuKernel(Kernel):
 
         def run(stream: int) -> None:
             next_block = ctypes.c_ulong(0)
-            helpers = _start_helpers(lambda: work(next_block), min(_CORES, blocks) - 1)
+            helpers = _start_helpers(lambda: work(next_block), min(self._threads, blocks) - 1)
             try:
                 stuck = work(next_block)
             finally:
@@ -112,14 +115,17 @@ class _CpuKernel(Kernel):
 
 
 class CpuBackend(Backend):
-    """With `emulate`, kernels see that architecture's wave size, limits and matrix instructions."""
+    """With `emulate`, kernels see that architecture's wave size, limits and matrix instructions.
+
+    With `checking`, a kernel that misuses memory or a barrier raises `DeviceError`.
+    """
 
     name = "cpu"
     dlpack_device_type = 1
     emulated = True
-    options = frozenset({"emulate"})
+    options = frozenset({"emulate", "checking"})
 
-    def __init__(self, device: int = 0, emulate: str | None = None) -> None:
+    def __init__(self, device: int = 0, emulate: str | None = None, checking: bool = False) -> None:
         if device:
             raise ArgumentError(f"the cpu backend has only device 0, got {device}")
         target = TARGETS["cpu"]
@@ -132,16 +138,25 @@ class CpuBackend(Backend):
             features = models[emulate].features & (target.features | {"mfma"})
             target = dataclasses.replace(models[emulate], backend="cpu", features=features)
         super().__init__(target, device, f"{platform.machine()} host, {_CORES} cores")
-        self._libraries: dict[int, ctypes.CDLL] = {}
+        self._emulate, self.checking = emulate, bool(checking)
+        if checking:
+            self.compiler = CheckingCompiler(target)
+        self._libraries: dict[int, tuple[ctypes.CDLL, bytes]] = {}
         self._blocks: dict[int, HostArray] = {}
         self._streams = itertools.count(1)
 
     def __repr__(self) -> str:
-        return str(self.target)
+        return f"{self.target}{' (checking)' * self.checking}"
 
     @classmethod
     def make_compiler(cls, target: Target) -> Compiler:
         return HostCompiler(target)
+
+    def with_checking(self) -> Backend:
+        try:
+            return get_backend(self.name, emulate=self._emulate, checking=True)
+        except UnavailableError:
+            return self
 
     def module_load(self, compiled: Compiled) -> int:
         # The loader knows a library by its path, so no path may come twice.
@@ -155,11 +170,14 @@ class CpuBackend(Backend):
                 raise DeviceError(
                     f"cannot load a kernel ({error}); TMPDIR must allow executable files"
                 ) from None
-        self._libraries[library._handle] = library
+        self._libraries[library._handle] = library, compiled.binary
         return library._handle
 
     def module_kernel(self, module: int, name: str) -> Kernel:
-        return _CpuKernel(self._libraries[module], name)
+        library, binary = self._libraries[module]
+        if self.checking:
+            return CheckedKernel(_CpuKernel(library, name, 1), library, binary)
+        return _CpuKernel(library, name, _CORES)
 
     def module_unload(self, module: int) -> None:
         del self._libraries[module]

@@ -8,11 +8,23 @@
 #include <ucontext.h>
 #endif
 
+// For checker.h, which watches all code but the runtime's own.
+#ifdef OPKIT_CHECKING
+#define OPKIT_CHECK(...) opkit_cpu::checker::__VA_ARGS__
+#define OPKIT_UNCHECKED __attribute__((no_sanitize("thread", "undefined")))
+#define OPKIT_PER_HOST_THREAD static
+#define OPKIT_SITE __builtin_return_address(0)
+#else
+#define OPKIT_CHECK(...)
+#define OPKIT_UNCHECKED
+#define OPKIT_PER_HOST_THREAD static thread_local
+#endif
+
 struct dim3 {
   unsigned x, y, z;
 };
 
-static thread_local dim3 threadIdx, blockIdx, blockDim, gridDim;
+OPKIT_PER_HOST_THREAD dim3 threadIdx, blockIdx, blockDim, gridDim;
 
 namespace opkit_cpu {
 
@@ -39,7 +51,8 @@ opkit_switch:
   .popsection
 )");
 
-inline void prepare(Context* context, char* stack, unsigned long size, void (*entry)()) {
+OPKIT_UNCHECKED inline void prepare(Context* context, char* stack, unsigned long size,
+                                    void (*entry)()) {
   void** top = reinterpret_cast<void**>(stack + size) - 2;
   top[0] = reinterpret_cast<void*>(entry), top[1] = nullptr;
   *context = top - 6;
@@ -48,9 +61,10 @@ inline void prepare(Context* context, char* stack, unsigned long size, void (*en
 #else
 
 using Context = ucontext_t;
-inline void opkit_switch(Context* from, Context* to) { swapcontext(from, to); }
+OPKIT_UNCHECKED inline void opkit_switch(Context* from, Context* to) { swapcontext(from, to); }
 
-inline void prepare(Context* context, char* stack, unsigned long size, void (*entry)()) {
+OPKIT_UNCHECKED inline void prepare(Context* context, char* stack, unsigned long size,
+                                    void (*entry)()) {
   getcontext(context);
   context->uc_stack.ss_sp = stack, context->uc_stack.ss_size = size, context->uc_link = nullptr;
   makecontext(context, entry, 0);
@@ -63,7 +77,7 @@ struct Barrier {
   int running, arrived;
   unsigned round;
 
-  void release_if_full() {
+  OPKIT_UNCHECKED void release_if_full() {
     if (arrived == running) arrived = 0, ++round;
   }
 };
@@ -105,10 +119,10 @@ struct Block {
   Fiber fibers[kMaxThreads];
 };
 
-static thread_local Block* block;
-static thread_local Fiber* self;
+OPKIT_PER_HOST_THREAD Block* block;
+OPKIT_PER_HOST_THREAD Fiber* self;
 
-static void wait_at(Barrier& barrier) {
+OPKIT_UNCHECKED static void wait_at(Barrier& barrier) {
   Fiber* const fiber = self;
   fiber->awaited = &barrier, fiber->round = barrier.round;
   ++barrier.arrived;
@@ -116,12 +130,12 @@ static void wait_at(Barrier& barrier) {
   opkit_switch(&fiber->context, &block->scheduler);
 }
 
-static void leave(Barrier& barrier) {
+OPKIT_UNCHECKED static void leave(Barrier& barrier) {
   --barrier.running;
   barrier.release_if_full();
 }
 
-static void run_threads() {
+OPKIT_UNCHECKED static void run_threads() {
   Fiber* const fiber = self;
   Block& b = *block;
   while (b.started < b.threads) {
@@ -137,7 +151,7 @@ static void run_threads() {
 }
 
 // False if the threads wait at different barriers and none can go on.
-static bool run_block(const Launch& launch) {
+OPKIT_UNCHECKED static bool run_block(const Launch& launch) {
   Block& b = *block;
   b.started = 0, b.all = {b.threads, 0, 0};
   for (int t = 0; t < b.threads; t += OPKIT_WAVE_SIZE) {

@@ -11,8 +11,17 @@
 #define __launch_bounds__(...)
 #define __grid_constant__
 #define __constant__
-#define __shared__ thread_local
 #define __align__(n) __attribute__((aligned(n)))
+
+#ifdef OPKIT_CHECKING
+#include "checker.h"
+#define __shared__ __attribute__((used)) thread_local  // or one that is never written reads as zero
+#else
+#define __shared__ thread_local
+namespace opkit_cpu {
+static thread_local char* shared;
+}
+#endif
 
 constexpr int warpSize = OPKIT_WAVE_SIZE;
 
@@ -75,8 +84,6 @@ T __ldg(const T* from) {
 
 namespace opkit_cpu {
 
-static thread_local char* shared;
-
 template <class T>
 struct Same {
   using Type = T;
@@ -104,7 +111,7 @@ T exchange(T value, int source) {
 
 // Blocks run on several host threads, so atomics are real ones.
 template <class T, class Change>
-T atomically(T* at, Change change) {
+OPKIT_UNCHECKED T atomically(T* at, Change change) {
   T old, next;
   __atomic_load(at, &old, __ATOMIC_RELAXED);
   do next = change(old);
@@ -112,7 +119,9 @@ T atomically(T* at, Change change) {
   return old;
 }
 
-__attribute__((noinline)) static void defer_copy(void* to, const void* from, int size, int valid) {
+OPKIT_UNCHECKED __attribute__((noinline)) static void defer_copy(void* to, const void* from,
+                                                                 int size, int valid) {
+  OPKIT_CHECK(start_copy(OPKIT_SITE, {to, from, size, valid}));
   Fiber& f = *self;
   if (f.copy_count == f.copy_room) {
     f.copy_room = 2 * f.copy_room + 64;
@@ -123,11 +132,12 @@ __attribute__((noinline)) static void defer_copy(void* to, const void* from, int
 
 inline void commit_copies() { defer_copy(nullptr, nullptr, 0, 0); }
 
-__attribute__((noinline)) static void wait_copies(int in_flight) {
+OPKIT_UNCHECKED __attribute__((noinline)) static void wait_copies(int in_flight) {
   Fiber& f = *self;
   int due = f.copy_count;
   while (due > 0 && (f.copies[due - 1].to || in_flight-- > 0)) --due;
   for (const Copy* copy = f.copies; copy < f.copies + due; ++copy) {
+    OPKIT_CHECK(access(OPKIT_SITE, copy->to, copy->size, checker::kWrite));
     if (copy->valid < copy->size) __builtin_memset(copy->to, 0, copy->size);
     if (copy->valid > 0) __builtin_memcpy(copy->to, copy->from, copy->valid);
   }
@@ -136,11 +146,14 @@ __attribute__((noinline)) static void wait_copies(int in_flight) {
 }
 
 // Takes blocks until none is left. Returns the block that could not finish, or -1.
-static long run(void (*kernel)(void**), const Launch& launch) {
+OPKIT_UNCHECKED static long run(void (*kernel)(void**), const Launch& launch) {
   block = static_cast<Block*>(__builtin_calloc(1, sizeof(Block)));
   block->kernel = kernel, block->arguments = launch.arguments;
   const dim3 grid = gridDim = launch.grid;
-  blockDim = launch.block, shared = launch.shared;
+  blockDim = launch.block;
+#ifndef OPKIT_CHECKING
+  shared = launch.shared;
+#endif
   block->threads = blockDim.x * blockDim.y * blockDim.z;
   long stuck = -1;
   while (stuck < 0) {
@@ -148,7 +161,9 @@ static long run(void (*kernel)(void**), const Launch& launch) {
     if (i / grid.x / grid.y >= grid.z) break;
     blockIdx = {unsigned(i % grid.x), unsigned(i / grid.x % grid.y), unsigned(i / grid.x / grid.y)};
     __builtin_memset(shared, 0xff, launch.shared_bytes);  // NaN in every float type
+    OPKIT_CHECK(start_block(launch));
     if (!run_block(launch)) stuck = i;
+    OPKIT_CHECK(end_block(stuck));
   }
   for (int t = 0; t < block->threads; ++t) __builtin_free(block->fibers[t].copies);
   __builtin_free(block);
@@ -163,7 +178,7 @@ struct Entry<Kernel> {
   static constexpr unsigned long kSizes[] = {sizeof(Parameters)..., 0};
 
   template <class... Known>
-  static void call(void** arguments, const Known&... known) {
+  OPKIT_UNCHECKED static void call(void** arguments, const Known&... known) {
     if constexpr (sizeof...(Known) == sizeof...(Parameters)) {
       Kernel(known...);
     } else {
@@ -175,7 +190,7 @@ struct Entry<Kernel> {
   struct Argument {
     void* bytes;
     template <class T>
-    operator T() const {
+    OPKIT_UNCHECKED operator T() const {
       return *static_cast<T*>(bytes);
     }
   };
@@ -192,11 +207,14 @@ struct Entry<Kernel> {
     return opkit_cpu::Entry< ::name>::kSizes;                                                   \
   }
 
-inline void __syncthreads() { opkit_cpu::wait_at(opkit_cpu::block->all); }
+inline OPKIT_UNCHECKED void __syncthreads() {
+  OPKIT_CHECK(arrive(OPKIT_SITE));
+  opkit_cpu::wait_at(opkit_cpu::block->all);
+}
 inline void __syncwarp(unsigned = 0) {
   opkit_cpu::wait_at(opkit_cpu::block->waves[opkit_cpu::self->thread / warpSize]);
 }
-inline void __threadfence() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
+inline OPKIT_UNCHECKED void __threadfence() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
 
 // Lanes exchange within segments of `width`; one whose source lies outside keeps its own value.
 #define OPKIT_SHUFFLE(name, source, inside)                                         \
@@ -210,10 +228,11 @@ OPKIT_SHUFFLE(__shfl_up_sync, lane - by, from >= first)
 OPKIT_SHUFFLE(__shfl_down_sync, lane + by, from < first + width)
 OPKIT_SHUFFLE(__shfl_xor_sync, lane ^ by, from < first + width)
 
-#define OPKIT_ATOMIC(name, next)                                   \
-  template <class T>                                               \
-  T name(T* at, typename opkit_cpu::Same<T>::Type x) {             \
-    return opkit_cpu::atomically(at, [x](T old) { return next; }); \
+#define OPKIT_ATOMIC(name, next)                                                 \
+  template <class T>                                                             \
+  OPKIT_UNCHECKED T name(T* at, typename opkit_cpu::Same<T>::Type x) {           \
+    OPKIT_CHECK(access(OPKIT_SITE, at, sizeof(T), opkit_cpu::checker::kAtomic)); \
+    return opkit_cpu::atomically(at, [x](T old) { return next; });               \
   }
 OPKIT_ATOMIC(atomicAdd, old + x)
 OPKIT_ATOMIC(atomicSub, old - x)
@@ -225,6 +244,7 @@ OPKIT_ATOMIC(atomicOr, old | x)
 OPKIT_ATOMIC(atomicXor, old ^ x)
 
 template <class T, class U = typename opkit_cpu::Same<T>::Type>
-T atomicCAS(T* at, typename opkit_cpu::Same<T>::Type expected, U next) {
+OPKIT_UNCHECKED T atomicCAS(T* at, typename opkit_cpu::Same<T>::Type expected, U next) {
+  OPKIT_CHECK(access(OPKIT_SITE, at, sizeof(T), opkit_cpu::checker::kAtomic));
   return opkit_cpu::atomically(at, [=](T old) { return old == expected ? T(next) : old; });
 }

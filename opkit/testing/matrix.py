@@ -15,7 +15,7 @@ import numpy as np
 from .. import planning, verification
 from ..backends import registry
 from ..backends.base import Backend
-from ..backends.errors import ArgumentError, ArgumentTypeError, CompileError
+from ..backends.errors import ArgumentError, ArgumentTypeError, CompileError, DeviceError
 from ..backends.plan import Plan
 from ..backends.spec import DType, as_integer
 from ..backends.target import TARGETS, Target
@@ -40,12 +40,14 @@ def check_operator(
     depth: int | None = None,
     rtol: float | None = None,
     repeatable: bool = True,
+    checking: bool = True,
 ) -> None:
     """Raises `AssertionError` unless `op` is right on `backend` and compiles for `targets`.
 
     It takes every config, or `max_configs` from across the search space. `depth`, the number of
     terms summed into an output, sets the tolerance, unless `rtol` does. An operator that sums with
     atomics is not `repeatable`. If `op` cannot run on `backend`, the calling test is skipped.
+    With `checking`, the cpu backend runs in its checking mode, which is several times slower.
     """
     __tracebackhide__ = True
     if not isinstance(op, Operator):
@@ -65,7 +67,7 @@ def check_operator(
     if faults := list(_value_faults(op)):  # the caches would go wrong on such an operator
         check.conclude(backend.name, backend.target, "failed", faults)
     else:
-        check.run(backend, views)
+        check.run(backend.with_checking() if checking else backend, views)
         for target in others:
             check.compile(target)
     if count := len(check.faults):
@@ -191,9 +193,11 @@ class _Check:
                         )
                     except (CompileError, ArgumentError) as error:
                         reason = str(error)
-                    except Exception as error:  # the device may be lost, so nothing more can run
-                        error.add_note(f"while checking {where}")
-                        raise
+                    except Exception as error:
+                        if not (backend.checking and isinstance(error, DeviceError)):
+                            error.add_note(f"while checking {where}")
+                            raise  # the device may be lost, so nothing more can run
+                        reason = str(error)
                     if reason:
                         yield f"{where}: {reason}"
 
