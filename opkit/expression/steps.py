@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..backends.errors import ArgumentError
 from ..backends.spec import DType, as_dtype
 
 WEAK: dict[str, type] = {"Python bool": bool, "Python int": int, "Python float": float}
@@ -54,12 +56,18 @@ class Step(NamedTuple):
 class Steps:
     """A growing list, in which equal steps are one."""
 
-    def __init__(self) -> None:
+    def __init__(self, most: float = math.inf) -> None:
+        self._most = most
         self.all: list[Step] = []
         self._places: dict[Step, int] = {}
 
     def add(self, step: Step) -> int:
         if step not in self._places:
+            if len(self.all) >= self._most:
+                raise ArgumentError(
+                    f"an expression has at most {self._most} steps (inputs, constants and "
+                    "operations); split the function into several"
+                )
             self._places[step] = len(self.all)
             self.all.append(step)
         return self._places[step]

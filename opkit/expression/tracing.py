@@ -47,6 +47,7 @@ _SUPPORTED = (
     "or opkit.relu, gelu, silu, sigmoid and erf"
 )
 _ALL_DTYPES = "a function is traced once, for all dtypes"
+_MOST_STEPS = 4096  # a kernel repeats them for each value of a thread, and compiles that slowly
 _ONE_ELEMENT = "an expression sees one element at a time"
 
 
@@ -243,7 +244,7 @@ def trace(function: Callable[..., Any] | Expression, arity: int | None = None) -
     if not callable(function):
         raise ArgumentTypeError(f"expected a function to trace, got {function!r:.80}")
     least, most = _counts(function)
-    steps, arity = Steps(), least if arity is None else arity
+    steps, arity = Steps(_MOST_STEPS), least if arity is None else arity
     if not least <= arity <= most:
         raise ArgumentTypeError(f"the function takes {least} inputs, got {arity}")
     inputs = [Traced(steps, steps.add(Step("input", text=str(i)))) for i in range(arity)]
