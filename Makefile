@@ -40,6 +40,7 @@ lint: $(VENV)/.lint
 	$(BIN)/ruff format --check .
 	$(BIN)/clang-format --dry-run --Werror kernels/*.h backends/*/*.h
 	$(BIN)/mypy --strict opkit
+	$(BIN)/lint-imports --no-cache
 
 format: $(VENV)/.lint
 	$(BIN)/ruff format .
@@ -63,5 +64,5 @@ $(VENV)/.test: $(VENV)/.base
 	@touch $@
 
 $(VENV)/.lint: $(VENV)/.test
-	$(BIN)/pip install -q ruff==0.17.8 mypy==2.5.0 clang-format==23.1.5
+	$(BIN)/pip install -q ruff==0.17.8 mypy==2.5.0 clang-format==23.1.5 import-linter==2.16
 	@touch $@
