@@ -25,11 +25,12 @@ struct SparseTables {
   const int32* steps;
   const int32* columns;  // the block columns of each group, padded with some past the edge
   int32 step_words;
+  int32 once;  // no other tile reads a block of W
 };
 
-// M x (Columns * Block) outputs, K values of k a step. OnceW says that no other tile reads W.
+// M x (Columns * Block) outputs, K values of k a step.
 template <class T, int Block, int M, int Columns, int K, bool AlongKX, bool AlongKW, int Cluster,
-          int Buffers, int RingBytes, bool OnceW>
+          int Buffers, int RingBytes>
 class HopperSparseTile {
   static constexpr int kConsumers = M > 64 ? 2 : 1, kStrips = M / 64 / kConsumers;
   static constexpr int kSide = lesser(Block, 64);  // a piece's depth, and a stored box's width
@@ -60,7 +61,7 @@ class HopperSparseTile {
     const int64 line = int64(threadIdx.x) * gridDim.x + blockIdx.x;
     if (line * 32 < tables.step_words)
       asm volatile("prefetch.global.L2 [%0];" ::"l"(tables.steps + line * 32));
-    pipe_.run([&](int warp) { produce(x, w, tasks, tables.steps, warp); },
+    pipe_.run([&](int warp) { produce(x, w, tasks, tables, warp); },
               [&](int index) { consume(out, tasks, tables.columns, index); });
   }
 
@@ -108,8 +109,9 @@ class HopperSparseTile {
   }
 
   // Each batch is read while the one before it is worked on.
-  OPKIT_DEVICE void produce(const TensorMap& x, const TensorMap& w, Tasks tasks, const int32* steps,
-                            int warp) {
+  OPKIT_DEVICE void produce(const TensorMap& x, const TensorMap& w, Tasks tasks,
+                            const SparseTables& tables, int warp) {
+    const int32* const steps = tables.steps;
     Task task = tasks.take();
     Batch ahead = read(steps, task.first_step, warp);
     for (Task next; task.steps >= 0; task = next) {
@@ -137,7 +139,7 @@ class HopperSparseTile {
         const Barrier arrived = pipe_.acquire(room, true, mask);
         if (lane_ == 0) X::load(room.address, x, top(task), k, 0, arrived);
         if (batch.weight >= 0 && uint32(place + warp) % Cluster == rank_) {
-          W::template load<Cluster>(to, w, 0, depth, batch.weight, arrived, OnceW);
+          W::template load<Cluster>(to, w, 0, depth, batch.weight, arrived, tables.once);
         }
       }
     }

@@ -156,6 +156,13 @@ def test_masks_of_equal_shape_and_count_share_source_but_not_results(backend):
         check(op, backend)
 
 
+def test_a_new_batch_size_has_the_same_source_on_hopper():
+    target = opkit.Target.parse("cuda:sm_90a")
+    op = BlockSparseDot(8, ragged_layout(64, cut=(0, 0)), dtype="float16")
+    for config in op.search_space(target):
+        assert op.source(target, config) == op.clone(m=5000).source(target, config)
+
+
 def test_the_table():
     layout = BlockLayout.from_mask([[0, 1, 0], [1, 1, 0]], 4)
     headers = [11, 2, 1, 9, 1, 0, 15, 0, 2]

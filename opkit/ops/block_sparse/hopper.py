@@ -105,8 +105,7 @@ class HopperKernels:
         a, b, output = self._problem.a, self._problem.b, self._output
         ring = ring_bytes(self._target, output.spare_bytes)
         shape = self._block, self._m, self._columns, self._k, a.row_major, b.row_major
-        once = bucket(self._problem.m) <= self._m
-        tile = cpp("HopperSparseTile", a.dtype, *shape, self._cluster, output.buffers, ring, once)
+        tile = cpp("HopperSparseTile", a.dtype, *shape, self._cluster, output.buffers, ring)
         types = {"index": self._problem.index(), "out": output.cpp_type(), "work": "SparseTables"}
         return kernel_source("hopper_block_sparse", tile, a, self._block, **types)
 
@@ -117,7 +116,7 @@ class HopperKernels:
             tensor_map(problem.a, self._m, self._k),
             tensor_map(problem.b, self._block, self._side),
             self._output.argument(problem.index(), self._side),
-            Struct(*tables, np.int32(self._steps.records.size)),
+            Struct(*tables, np.int32(self._steps.records.size), np.int32(self._rows == 1)),
         )
         grid, threads = self._workers * self._cluster, 128 * (self._output.consumers + 1)
         options = {"shared_bytes": self._target.shared_bytes_per_block, "cluster": self._cluster}
