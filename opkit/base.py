@@ -148,18 +148,7 @@ class Operator(Value, ABC):
         object.__setattr__(special, "_layouts", None if taken == packed else taken)
         return special
 
-    @final
-    def __call__(
-        self,
-        *inputs: Any,
-        out: Any = None,
-        stream: Any = None,
-        backend: Backend | str | None = None,
-        tuning: str | None = None,
-        config: Mapping[str, Any] | None = None,
-    ) -> Any:
-        """Run the operator. Returns the output, or a tuple of them, of the inputs' kind."""
-        return dispatch.call(self, inputs, out, stream, backend, tuning, config)
+    __call__ = final(dispatch.call)  # a wrapper would add to the time of every launch
 
     @final
     def enqueue(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import os
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -118,19 +118,20 @@ def _look_up(
 
 def call(
     op: Operator,
-    inputs: tuple[Any, ...],
-    out: Any,
-    stream: Any,
-    backend: Any,
-    mode: Any,
-    config: Any,
+    *inputs: Any,
+    out: Any = None,
+    stream: Any = None,
+    backend: Backend | str | None = None,
+    tuning: str | None = None,
+    config: Mapping[str, Any] | None = None,
 ) -> Any:
+    """Run the operator. Returns the output, or a tuple of them, of the inputs' kind."""
     outs = (out,) if type(out) in readers else _outputs(out)
     arrays = inputs + outs
-    route, pointers = _find(op, len(inputs), arrays, stream, backend, mode, config)
+    route, pointers = _find(op, len(inputs), arrays, stream, backend, tuning, config)
     if route is None:
         indirect = _call_on_loan if loans.are_needed(arrays) else _call_on_host
-        return indirect(op, inputs, outs, stream, backend, mode, config)
+        return indirect(op, inputs, outs, stream, backend, tuning=tuning, config=config)
     if stream is None:
         outs = route.run(arrays, outs, pointers, route.current_stream(), None)
     else:
@@ -141,11 +142,17 @@ def call(
 
 
 def _call_on_loan(
-    op: Operator, inputs: Sequence[Any], outs: Sequence[Any], stream: Any, asked: Any, *options: Any
+    op: Operator,
+    inputs: Sequence[Any],
+    outs: Sequence[Any],
+    stream: Any,
+    asked: Any,
+    **options: Any,
 ) -> Any:
     count = len(inputs)
     with loans.Loan(op, (*inputs, *outs), count, stream, asked) as loan:
-        made = _outputs(call(op, loan.views[:count], loan.views[count:], stream, asked, *options))
+        views, written = loan.views[:count], loan.views[count:]
+        made = _outputs(call(op, *views, out=written, stream=stream, backend=asked, **options))
         made = tuple(outs or map(loan.adopt, made))
     return made[0] if len(made) == 1 else made
 
@@ -156,8 +163,7 @@ def _call_on_host(
     outs: Sequence[Any],
     stream: Any,
     asked: Any,
-    mode: Any,
-    config: Any,
+    **options: Any,
 ) -> Any:
     backend = stream.backend if asked is None and isinstance(stream, Stream) else as_backend(asked)
     for i, first in enumerate(outs):
@@ -175,7 +181,7 @@ def _call_on_host(
     results += [backend.empty(operand.spec.shape, operand.spec.dtype) for operand in declared]
     by_value = {i for i, operand in enumerate(op.inputs) if isinstance(operand, Scalar)}
     uploaded = tuple(x if i in by_value else upload(x) for i, x in enumerate(inputs))
-    call(op, uploaded, results, stream, backend, mode, config)
+    call(op, *uploaded, out=results, stream=stream, backend=backend, **options)
     hosts = [r.numpy() if r.spec.is_contiguous else r.T.numpy().T for r in results]
     for out, host in zip(outs, hosts, strict=False):
         out[...] = host

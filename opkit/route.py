@@ -70,6 +70,7 @@ class Route:
         for i in self._staged:
             _log.info("%s: copying it, as the kernel does not take %s", self._label(i), specs[i])
         self._direct = not (self._staged or self.workspace_bytes)
+        self._apart: list[int] = []  # the latest addresses that proved not to overlap
         self._ranges = [
             (i, j, low, high)
             for i, j in itertools.combinations(range(len(specs)), 2)
@@ -110,13 +111,15 @@ class Route:
                 pointers.append(interop.address_of(output))
             arrays += outs
         if self._direct:
-            for i, j, low, high in self._ranges:
+            pointers.append(0)
+            for i, j, low, high in () if pointers == self._apart else self._ranges:
                 if low < pointers[j] - pointers[i] < high:
                     break
             else:
-                pointers.append(0)
+                self._apart = pointers
                 self.plan.run(pointers, stream, uses(arrays, self.inputs) if self._has_own else ())
                 return outs
+            pointers.pop()
         self.run_with_scratch(list(arrays), pointers, stream, workspace)
         return outs
 

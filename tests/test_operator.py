@@ -168,6 +168,7 @@ def test_layouts_that_the_kernel_does_not_take_are_copied_and_logged(backend, ca
 
 def test_an_output_that_overlaps_an_input_gets_numpys_answer(backend):
     whole = backend.to_device(np.arange(5004, dtype="f4"))
+    Scale(5000)(whole[:5000], out=backend.empty(5000, "f4"))  # the same layouts, but apart
     Scale(5000)(whole[:5000], out=whole[4:])
     assert_array_equal(whole.numpy()[4:], 2 * np.arange(5000))
 
