@@ -27,6 +27,11 @@ def check(path: Path) -> None:
     extras.require("matplotlib.figure")
 
 
+def _speed_label(rows: Rows) -> str:
+    peer, *others = {row.get("peer") for row in rows}
+    return f"speed over {'the fastest peer' if others or not peer else peer}"
+
+
 def _bars(ax: Any, rows: Rows) -> None:
     # Without a peer, the last figure of a row sums it up.
     figures = [key for key, value in rows[0].items() if isinstance(value, float)]
@@ -35,7 +40,7 @@ def _bars(ax: Any, rows: Rows) -> None:
     if key == "speedup":
         colors = [_FASTER if value >= 1 else _SLOWER for value in values]
         ax.axvline(1, color="black", linewidth=0.8)
-        ax.set_xlabel("speed over the fastest peer")
+        ax.set_xlabel(_speed_label(rows))
     else:
         colors = [_PLAIN]
         ax.set_xlabel(key.replace("_", " "))
@@ -60,7 +65,7 @@ def _curves(ax: Any, rows: Rows) -> None:
         ax.plot(sorted(row["speedup"] for row in rows), ".", color=_FASTER)
         ax.set_xlabel("cases, slowest first")
     ax.axhline(1, color="black", linewidth=0.8)
-    ax.set(ylabel="speed over the fastest peer", ylim=(0, None))
+    ax.set(ylabel=_speed_label(rows), ylim=(0, None))
 
 
 def _is_curve(rows: Rows) -> bool:
