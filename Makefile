@@ -15,7 +15,7 @@ demo: $(VENV)/.base $(GPU)
 	$(BIN)/opkit demo
 
 test: $(VENV)/.test $(CUDA) $(HIP)
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile
 
 # On an AMD card. It installs into $(PYTHON), which must have PyTorch's ROCm build, not into $(VENV).
 amd:
@@ -60,7 +60,7 @@ $(VENV)/.hip: $(VENV)/.base
 	@touch $@
 
 $(VENV)/.test: $(VENV)/.base
-	$(BIN)/pip install -q -e '.[test,plot]' torch==2.13.0 jax==0.10.2 transformers==5.27.1
+	$(BIN)/pip install -q --no-compile -e '.[test,plot]' torch==2.13.0 jax==0.10.2 transformers==5.27.1
 	@touch $@
 
 $(VENV)/.lint: $(VENV)/.test

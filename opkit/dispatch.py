@@ -149,10 +149,10 @@ def _call_on_loan(
     asked: Any,
     **options: Any,
 ) -> Any:
-    count = len(inputs)
+    count, options = len(inputs), options | {"stream": stream, "backend": asked}
     with loans.Loan(op, (*inputs, *outs), count, stream, asked) as loan:
-        views, written = loan.views[:count], loan.views[count:]
-        made = _outputs(call(op, *views, out=written, stream=stream, backend=asked, **options))
+        # No variable may hold a view, or its memory could not go back when the loan ends.
+        made = _outputs(call(op, *loan.views[:count], out=loan.views[count:], **options))
         made = tuple(outs or map(loan.adopt, made))
     return made[0] if len(made) == 1 else made
 

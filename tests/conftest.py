@@ -60,7 +60,9 @@ def rocm():
 def _own_settings(tmp_path_factory):
     """The tests share one cache, which is not the user's."""
     with pytest.MonkeyPatch.context() as patch:
-        folder = os.environ.get("OPKIT_TEST_CACHE") or tmp_path_factory.mktemp("cache")
+        run = tmp_path_factory.getbasetemp()
+        run = run.parent if "PYTEST_XDIST_WORKER" in os.environ else run
+        folder = os.environ.get("OPKIT_TEST_CACHE") or run / "cache"
         patch.setenv("OPKIT_CACHE_DIR", str(folder))
         patch.setenv("PYTHONPATH", os.pathsep.join(map(str, Path(__file__).parents[:2])))
         for name in ("OPKIT_TUNING", "OPKIT_BACKEND", "OPKIT_COMPILE"):

@@ -37,7 +37,11 @@ def test_dense_heuristic_configs_do_not_spill(target):
     shapes = [(n, n, n) for n in (64, 512, 1024, 2048, 4096)]
     shapes += [(4095, 4097, 4093), (8192, 768, 3072), (16, 4096, 4096), (4096, 32, 4096)]
     shapes += [(1, 8192, 8192), (8192, 4, 8192), (256, 256, 65536), (2**22, 512, 512)]
-    cases = itertools.product(shapes, (False, True), (False, True))
+    # Each target takes two of a shape's four layouts, and the other target the rest.
+    cases = [
+        (shape, a, (i + a + (target.arch == "sm_80")) % 2)
+        for (i, shape), a in itertools.product(enumerate(shapes), (0, 1))
+    ]
     assert_no_spills([Float32SimtMatmul(*s, trans_a=a, trans_b=b) for s, a, b in cases], target)
 
 

@@ -87,6 +87,7 @@ def test_beta_zero_never_reads_out(backend):
     check(Float32SimtMatmul(65, 33, 17, alpha=3), backend)
 
 
+@np.errstate(invalid="ignore")
 def test_nan_and_infinity_stay_in_their_rows(backend, rng):
     a, b = integers(rng, 20, 19), np.ones((19, 21), "f4")
     a[3, 18], a[5, 0] = np.nan, np.inf
