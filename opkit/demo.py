@@ -13,8 +13,10 @@ from . import (
     Float32SimtMatmul,
     OpkitError,
     Reduce,
+    XdlopsGemm,
     get_backend,
 )
+from .timing import Stopwatch
 
 
 def run() -> None:
@@ -32,19 +34,22 @@ def run() -> None:
 
     for op, inputs, expected in (
         (Float32SimtMatmul(size, size, size), (x, w), exact @ w),
+        (XdlopsGemm(size, size, size, dtype="float32"), (x, w), exact @ w),
         (BlockSparseDot(size, layout), (x, values), exact @ layout.unpack(values)),
         (fused, (x, w, bias), np.maximum(exact * w + bias, 0)),
         (Reduce("sum", x, axis=1, map=np.square), (x,), np.square(exact).sum(axis=1)),
     ):
+        if not (available := op.is_available(backend.target)):
+            print(f"{type(op).__name__}: {available.reason}")
+            continue
         operands = [*map(backend.to_device, inputs)]
         flops = op.num_flops()
         tuning = "partial" if flops else "none"
         began = time.perf_counter()
         out = op(*operands, tuning=tuning)
         first = time.perf_counter() - began
-        start = backend.default_stream.record()
-        op(*operands, out=out, tuning=tuning)
-        seconds = backend.default_stream.record().seconds_since(start)
+        bound = op.bind(*operands, out=out, tuning=tuning)
+        seconds = min(Stopwatch(backend).time([bound], rounds=3)[0])
 
         error = np.linalg.norm(out.numpy() - expected) / np.linalg.norm(expected)
         if not error < 1e-5:

@@ -32,7 +32,7 @@ def test_demo(backend, monkeypatch, capsys):
     assert main(["demo"]) == 0
     output = capsys.readouterr().out
     assert output.startswith(f"Backend {backend.name}")
-    assert output.count("of NumPy") == 4
+    assert output.count("of NumPy") + output.count("no matrix instruction") == 5
 
 
 def test_errors_are_one_line(monkeypatch, capsys):
