@@ -44,7 +44,7 @@ def run() -> None:
             continue
         operands = [*map(backend.to_device, inputs)]
         flops = op.num_flops()
-        tuning = "partial" if flops else "none"
+        tuning = "partial" if flops and not emulated else "none"
         began = time.perf_counter()
         out = op(*operands, tuning=tuning)
         first = time.perf_counter() - began
@@ -57,6 +57,6 @@ def run() -> None:
         power, work, unit = (3, flops, "GFLOP/s") if flops else (2, op.num_bytes(), "GB/s")
         print(
             f"{type(op).__name__} {size}^{power}: {seconds * 1e3:.3f} ms, "
-            f"{work / seconds / 1e9:,.1f} {unit}, within {error:.0e} of NumPy "
+            f"{work / seconds / 1e9:,.2f} {unit}, within {error:.0e} of NumPy "
             f"(first call, with compiling and any tuning unless cached: {first:.2f} s)"
         )
