@@ -42,9 +42,13 @@ def count(op: Operator, what: str, declared: Sequence[Operand], given: int) -> N
         )
 
 
+def _is_array_or_spec(array: Any) -> bool:
+    return bool(interop.kind_of(array) or interop.is_host(array) or isinstance(array, TensorSpec))
+
+
 def packed_spec(what: str, array: Any) -> TensorSpec:
     """The shape and dtype of an array or a spec."""
-    if not (interop.kind_of(array) or interop.is_host(array) or isinstance(array, TensorSpec)):
+    if not _is_array_or_spec(array):
         raise ArgumentTypeError(f"{what}: expected an array or a TensorSpec, got {array!r:.80}")
     try:
         return TensorSpec(*interop.shape_and_dtype(array))
@@ -65,7 +69,7 @@ def specs(op: Operator, arrays: Sequence[Any]) -> list[TensorSpec]:
     for i, (operand, array) in enumerate(zip(declared, arrays, strict=False)):
         if isinstance(operand, Scalar):
             continue
-        if not (interop.kind_of(array) or interop.is_host(array) or isinstance(array, TensorSpec)):
+        if not _is_array_or_spec(array):
             raise _not_an_array(op, operand, array)
         if (kind := interop.kind_of(array)) and (fault := kind.layout_fault(array)):
             raise ArgumentError(f"{label(op, operand)}: {fault}")

@@ -131,7 +131,8 @@ def call(
     route, pointers = _find(op, len(inputs), arrays, stream, backend, tuning, config)
     if route is None:
         indirect = _call_on_loan if loans.are_needed(arrays) else _call_on_host
-        return indirect(op, inputs, outs, stream, backend, tuning=tuning, config=config)
+        options = {"stream": stream, "backend": backend, "tuning": tuning, "config": config}
+        return indirect(op, inputs, outs, options)
     if stream is None:
         outs = route.run(arrays, outs, pointers, route.current_stream(), None)
     else:
@@ -142,15 +143,10 @@ def call(
 
 
 def _call_on_loan(
-    op: Operator,
-    inputs: Sequence[Any],
-    outs: Sequence[Any],
-    stream: Any,
-    asked: Any,
-    **options: Any,
+    op: Operator, inputs: Sequence[Any], outs: Sequence[Any], options: dict[str, Any]
 ) -> Any:
-    count, options = len(inputs), options | {"stream": stream, "backend": asked}
-    with loans.Loan(op, (*inputs, *outs), count, stream, asked) as loan:
+    count = len(inputs)
+    with loans.Loan(op, (*inputs, *outs), count, options["stream"], options["backend"]) as loan:
         # No variable may hold a view, or its memory could not go back when the loan ends.
         made = _outputs(call(op, *loan.views[:count], out=loan.views[count:], **options))
         made = tuple(outs or map(loan.adopt, made))
@@ -158,13 +154,9 @@ def _call_on_loan(
 
 
 def _call_on_host(
-    op: Operator,
-    inputs: Sequence[Any],
-    outs: Sequence[Any],
-    stream: Any,
-    asked: Any,
-    **options: Any,
+    op: Operator, inputs: Sequence[Any], outs: Sequence[Any], options: dict[str, Any]
 ) -> Any:
+    stream, asked = options["stream"], options["backend"]
     backend = stream.backend if asked is None and isinstance(stream, Stream) else as_backend(asked)
     for i, first in enumerate(outs):
         if any(np.shares_memory(first, second) for second in outs[:i]):
@@ -181,7 +173,8 @@ def _call_on_host(
     results += [backend.empty(operand.spec.shape, operand.spec.dtype) for operand in declared]
     by_value = {i for i, operand in enumerate(op.inputs) if isinstance(operand, Scalar)}
     uploaded = tuple(x if i in by_value else upload(x) for i, x in enumerate(inputs))
-    call(op, *uploaded, out=results, stream=stream, backend=backend, **options)
+    options["backend"] = backend
+    call(op, *uploaded, out=results, **options)
     hosts = [r.numpy() if r.spec.is_contiguous else r.T.numpy().T for r in results]
     for out, host in zip(outs, hosts, strict=False):
         out[...] = host

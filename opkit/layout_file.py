@@ -15,6 +15,7 @@ import numpy as np
 
 from . import files
 from .backends.errors import ArgumentError, ArgumentTypeError
+from .backends.spec import ceil_div
 
 if TYPE_CHECKING:
     from .layout import BlockLayout
@@ -64,7 +65,7 @@ def _parse(cls: type[BlockLayout], data: bytes) -> BlockLayout:
         )
     if not (version and block):
         raise ArgumentError("it is damaged: its header has a version or a block size of 0")
-    pointers = -(-rows // block) + 1
+    pointers = ceil_div(rows, block) + 1
     if len(data) != (size := _HEADER.size + 4 * (pointers + blocks) + _CHECKSUM_BYTES):
         raise ArgumentError(
             f"it is cut short or damaged: its header asks for {size} bytes, and it has {len(data)}"

@@ -12,12 +12,13 @@ import numpy as np
 
 from .backends.errors import ArgumentError
 from .backends.launch import Pointer, Struct
-from .backends.spec import ALIGNMENT, TensorSpec, common_shape
+from .backends.spec import ALIGNMENT, TensorSpec, ceil_div, common_shape
 from .expression import cpp_type
 
 __all__ = ["Broadcast", "cpp_type", "divisor"]
 
-_NARROW_LIMIT = 2**30  # kernels step past an end before they test for it
+# Kernels step a few tiles past an edge before they test for it, so 32 bits need room to spare.
+NARROW_LIMIT = 2**30
 # By whether an operand varies along each stretch of axes, slowest first.
 _CLASSES = {
     (True,): "same",
@@ -35,14 +36,20 @@ def divisor(value: int, index: Any = np.int32) -> Struct:
     if not 0 < value < 1 << bits - 1:
         raise ArgumentError(f"a divisor of {bits} bits must be positive and fit, got {value}")
     shift = (int(value) - 1).bit_length()
-    multiplier = -(-(1 << bits - 1 + shift) // int(value))
+    multiplier = ceil_div(1 << bits - 1 + shift, int(value))
     return Struct(index(value), np.dtype(f"uint{bits}").type(multiplier), np.int32(shift))
+
+
+def broadcast_strides(spec: TensorSpec, rank: int) -> list[int]:
+    """Those of `spec` among `rank` axes: zero wherever it is repeated."""
+    steps = [stride * (size != 1) for size, stride in zip(spec.shape, spec.strides, strict=True)]
+    return [0] * (rank - len(steps)) + steps
 
 
 def index_type(*specs: TensorSpec) -> type[np.signedinteger[Any]]:
     """The narrowest integer that holds the sizes and offsets of these operands."""
     reach = max(max(s.size, (s.extent[1] - s.extent[0]) // s.dtype.itemsize) for s in specs)
-    return np.int32 if reach < _NARROW_LIMIT else np.int64
+    return np.int32 if reach < NARROW_LIMIT else np.int64
 
 
 class Broadcast:
@@ -58,11 +65,7 @@ class Broadcast:
         full = common_shape(*(spec.shape for spec in specs.values()))
         self.index = index or index_type(TensorSpec(full, "int8"), *specs.values())
         self.size = math.prod(full)
-        spread = [
-            [0] * (len(full) - len(spec.shape))
-            + [stride * (n > 1) for n, stride in zip(spec.shape, spec.strides, strict=True)]
-            for spec in specs.values()
-        ]
+        spread = [broadcast_strides(spec, len(full)) for spec in specs.values()]
         axes = [(n, steps) for n, *steps in zip(full, *spread, strict=True) if n > 1]
         if leads := [i for i, spec in enumerate(specs.values()) if spec.size == self.size]:
             axes.sort(key=lambda axis: -abs(axis[1][leads[0]]) or -math.inf)

@@ -20,7 +20,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import numpy as np
 
 from ..base import Backend, Kernel
-from ..compiler import Compiled, Compiler
+from ..compiler import CORES, Compiled, Compiler
 from ..errors import ArgumentError, DeviceError, OutOfMemoryError, UnavailableError
 from ..launch import Launch
 from ..registry import get_backend
@@ -32,7 +32,6 @@ from .compiler import CheckingCompiler, HostCompiler
 # The odd part keeps the fibers' stacks from all falling into the same cache sets.
 _STACK_BYTES = (256 << 10) + 1088
 _SHARED_BYTES = 256 << 10
-_CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 _per_thread = threading.local()
 _library_numbers = itertools.count()
@@ -55,7 +54,7 @@ class _Launch(ctypes.Structure):
 @functools.cache
 def _workers(process: int) -> ThreadPoolExecutor:
     """One pool for each process id, since threads do not survive a fork."""
-    return ThreadPoolExecutor(_CORES, thread_name_prefix="opkit")
+    return ThreadPoolExecutor(CORES, thread_name_prefix="opkit")
 
 
 def _start_helpers(work: Callable[[], int], count: int) -> list[Future[int]]:
@@ -137,7 +136,7 @@ class CpuBackend(Backend):
                 )
             features = models[emulate].features & (target.features | {"mfma"})
             target = dataclasses.replace(models[emulate], backend="cpu", features=features)
-        super().__init__(target, device, f"{platform.machine()} host, {_CORES} cores")
+        super().__init__(target, device, f"{platform.machine()} host, {CORES} cores")
         self._emulate, self.checking = emulate, bool(checking)
         if checking:
             self.compiler = CheckingCompiler(target)
@@ -177,7 +176,7 @@ class CpuBackend(Backend):
         library, binary = self._libraries[module]
         if self.checking:
             return CheckedKernel(_CpuKernel(library, name, 1), library, binary)
-        return _CpuKernel(library, name, _CORES)
+        return _CpuKernel(library, name, CORES)
 
     def module_unload(self, module: int) -> None:
         del self._libraries[module]

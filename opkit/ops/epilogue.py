@@ -14,13 +14,13 @@ from ..backends.spec import HostArray, TensorSpec
 from ..base import Operator
 from ..expression import Program, trace
 from ..operand import Operand
+from ..primitives import broadcast_strides
 from .matrix import Matrix, sum_dtype
 from .product import Product, Scaling
 
 
 def broadcast(spec: TensorSpec, shape: Sequence[int]) -> TensorSpec:
-    steps = [stride * (size != 1) for size, stride in zip(spec.shape, spec.strides, strict=True)]
-    return TensorSpec(shape, spec.dtype, [0] * (len(shape) - len(steps)) + steps, spec.alignment)
+    return TensorSpec(shape, spec.dtype, broadcast_strides(spec, len(shape)), spec.alignment)
 
 
 class Fusing(Operator):

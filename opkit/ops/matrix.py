@@ -12,10 +12,8 @@ import numpy as np
 
 from ..backends.launch import Pointer, Struct
 from ..backends.spec import ALIGNMENT, DType, TensorSpec
-from ..primitives import divisor
+from ..primitives import NARROW_LIMIT, divisor
 
-# Kernels step a few tiles past an edge before they test for it, so 32 bits need room to spare.
-_NARROW_LIMIT = 2**30
 _TILE_REACH = 1024
 
 
@@ -42,7 +40,7 @@ class Index:
             sizes, strides = (x.batches, x.rows, x.columns), [*map(abs, x.strides)]
             span = sum((n - 1) * stride for n, stride in zip(sizes, strides, strict=True))
             reaches += [span, *sizes, max(strides[1:]) * _TILE_REACH]
-        return cls(max(reaches) >= _NARROW_LIMIT)
+        return cls(max(reaches) >= NARROW_LIMIT)
 
     def __str__(self) -> str:
         return "int64" if self.wide else "int32"

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ..backends.errors import ArgumentError, ArgumentTypeError
-from ..backends.spec import as_integer
+from ..backends.spec import as_integer, ceil_div
 from ..layout import BlockLayout, as_block, as_density
 from . import state
 from .autograd import product
@@ -35,7 +35,7 @@ def _chosen_layout(
 
 def _random_layout(shape: tuple[int, int], block: int, density: float, seed: int) -> BlockLayout:
     """Block rows get equal shares, so that every output has as many inputs."""
-    rows, columns = (-(-size // block) for size in shape)
+    rows, columns = (ceil_div(size, block) for size in shape)
     rng = np.random.default_rng(seed)
     turns = rng.random((rows, columns)).argsort(axis=1) * rows + rng.permutation(rows)[:, None]
     return BlockLayout.from_mask(turns < round(density * rows * columns), block, shape)
