@@ -107,8 +107,29 @@ OPKIT_DEVICE double logaddexp(double a, double b) {
 OPKIT_DEVICE float sigmoid(float x) { return __fdividef(1, 1 + expf(-x)); }
 OPKIT_DEVICE double sigmoid(double x) { return 1 / (1 + exp(-x)); }
 
-// erfc is exact far into the negative tail, but in float32 it would double the cost.
-OPKIT_DEVICE float gelu(float x) { return 0.5f * x * (1 + erff(x * 0.70710678f)); }
+// exp2f, but free to give zero for a subnormal result, which makes it one instruction.
+OPKIT_DEVICE float quick_exp2(float x) {
+#ifdef OPKIT_CUDA
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+#else
+  return exp2f(x);
+#endif
+}
+
+// The normal distribution's tail beyond |x| is 2^p(|x|): as accurate as by erff, at under half the
+// cost, which counts in an epilogue. p is the minimax fit on [0, 6] for an absolute error in the
+// tail times max(1, |x|). It falls all the way to infinity, so x needs no clamp.
+OPKIT_DEVICE float gelu(float x) {
+  constexpr float kCoefficients[] = {-2.3387895e-6f, 3.3788307e-5f, -1.615596e-4f,
+                                     -1.909864e-4f,  7.1258103e-3f, -5.2532785e-2f,
+                                     -0.4591986f,    -1.151106f,    -1};
+  float p = kCoefficients[0];
+  OPKIT_UNROLL
+  for (int i = 1; i < 9; ++i) p = fmaf(p, fabsf(x), kCoefficients[i]);
+  const float tail = quick_exp2(p);
+  return x * (x < 0 ? tail : 1 - tail);
+}
 OPKIT_DEVICE double gelu(double x) { return 0.5 * x * erfc(x * -0.7071067811865476); }
 
 }  // namespace opkit::expression

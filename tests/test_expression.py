@@ -137,6 +137,17 @@ def test_every_operation_gives_numpys_values_for_every_dtype(backend):
             assert_same(evaluated[defined], expected, what, ulps=1)
 
 
+def test_gelu_in_float32_is_accurate_at_every_magnitude(backend):
+    magnitudes = np.concatenate([np.linspace(0, 16, 20000), np.geomspace(1e-30, 3e38, 2000)])
+    x = np.concatenate([magnitudes, -magnitudes]).astype(np.float32)
+    got, expected = opkit.elementwise(opkit.gelu)(x, backend=backend), opkit.gelu(x.astype(float))
+    tail = x < -1
+    np.testing.assert_allclose(got[~tail], expected[~tail], rtol=5e-7)
+    np.testing.assert_allclose(got[tail], expected[tail], rtol=0, atol=1e-7)
+    np.testing.assert_array_equal(np.signbit(got), np.signbit(x))
+    assert not got[x < -15].any()  # as the true value underflows
+
+
 def test_casts_mixed_operands_and_constants_are_exact(backend):
     def cast(to, x):
         # Out of an integer's range, C and NumPy leave a float's cast to the machine.
