@@ -3,7 +3,6 @@ import itertools
 import json
 import os
 import runpy
-import signal
 import sys
 from pathlib import Path
 
@@ -106,11 +105,13 @@ def test_flags_make_every_combination():
 def test_tune_resumes_and_its_results_travel(backend, cold_cache, tmp_path, monkeypatch, capsys):
     line = f"tune support:Scale --set n=8 --set n=9 --backend {backend.name}".split()
     race, races = tuning._race, itertools.count()
-    monkeypatch.setattr(
-        tuning,
-        "_race",
-        lambda *a: signal.raise_signal(signal.SIGINT) if next(races) == 1 else race(*a),
-    )
+
+    def interrupt_the_second(*arguments):
+        if next(races) == 1:
+            raise KeyboardInterrupt  # not SIGINT, which a background job ignores
+        return race(*arguments)
+
+    monkeypatch.setattr(tuning, "_race", interrupt_the_second)
     assert main(line) == 130
     assert "1 of 2 are stored" in capsys.readouterr().out
 
