@@ -11,12 +11,12 @@ import os
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import torch
 
+from ..backends import store
 from ..backends.compiler import CORES
 from ..backends.spec import TensorSpec
 from ..expression.activations import gelu, silu
@@ -135,7 +135,7 @@ def first_calls(harness: Harness) -> Iterator[Row]:
             fused = elementwise(functions[name])
             first = milliseconds(fused, dtype, 1024, 1024)
             later = max(milliseconds(fused, dtype, *sizes) for sizes in ((37, 4096), (3000, 72)))
-            binaries = sum(path.is_file() for path in Path(cache, "binaries").rglob("*"))
+            binaries = len(store.entries("binaries"))
         figures = {
             "first_call_ms": first,
             "new_sizes_ms": later,
