@@ -78,7 +78,7 @@ OPKIT_DEVICE void start_multiply(Accumulators<16, N>& acc, A a, const B& b, bool
 // Waits for all but the newest Running groups, none of which may write `acc`.
 template <int Running = 0, int N>
 OPKIT_DEVICE void finish_multiply(Accumulators<16, N>& acc) {
-  wait_wgmma<Running>(), pin(acc);
+  finish_wgmma<Running>(acc.at);
 }
 
 }  // namespace opkit

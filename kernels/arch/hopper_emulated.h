@@ -125,16 +125,16 @@ OPKIT_UNCHECKED void widen_piece(emulated::Piece piece, int byte, float (&values
   for (int i = 0; i < 8; ++i) values[i] = value_in<T, How>(piece.words, i, byte);
 }
 
-// `a` is a descriptor's bits or a Fragment. Only 16-bit values have transposed forms.
+// `a` is a descriptor's bits or a Fragment.
 template <class T, Scheme How, int N, bool AlongKA, bool AlongKB, class A>
 OPKIT_INLINE void issue_wgmma(Accumulator<How>* acc, const A& a, uint64 b, bool add) {
   static_assert(N > 0 && N <= emulated::kMostLines && N % 8 == 0);
-  constexpr bool kTurns = How == kWhole || How == kThirds;
   constexpr auto kValues = How == kInt8     ? emulated::kIntegers
                            : kPromoted<How> ? emulated::kFloat8s
                                             : emulated::kFloats;
   emulated::Product product = {acc, N, widen_piece<T, How>, kValues, kSame<A, Fragment>};
-  product.a_along_k = AlongKA || !kTurns, product.b_along_k = AlongKB || !kTurns;
+  product.a_along_k = AlongKA || !kTransposable<How>,
+  product.b_along_k = AlongKB || !kTransposable<How>;
   product.add = add, product.b = b;
   if constexpr (kSame<A, Fragment>) {
     product.fragment = __builtin_bit_cast(emulated::Piece, a);

@@ -22,6 +22,10 @@ constexpr bool kPromoted = How == kE4m3 || How == kE5m2;
 template <Scheme How>
 constexpr int kPerWord = kPromoted<How> || How == kInt8 ? 2 : 1;
 
+// Whether wgmma can take an operand in shared memory whose fastest axis is not k.
+template <Scheme How>
+constexpr bool kTransposable = How == kWhole || How == kThirds;
+
 template <Scheme How>
 struct AccumulatorOf {
   using Type = float;

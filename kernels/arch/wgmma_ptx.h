@@ -144,7 +144,7 @@ OPKIT_WIDTH(256, 128, 129, 130, 131, 132, 133, 134, 135);
 // `a` is a descriptor's bits or a Fragment.
 template <class T, Scheme How, int N, bool AlongKA, bool AlongKB, class A>
 OPKIT_DEVICE void issue_wgmma(Accumulator<How>* acc, const A& a, uint64 b, bool add) {
-  constexpr bool kFlags = How == kWhole || How == kThirds;
+  constexpr bool kFlags = kTransposable<How>;
   using Transposes = WgmmaTransposes<kFlags && !kSame<A, Fragment>, kFlags, AlongKA, AlongKB>;
   using Types = WgmmaTypes<T, How == kThirds ? kWhole : How>;
   WgmmaOfWidth<N>::template run<Types, Transposes>(acc, a, b, add);

@@ -25,11 +25,7 @@ struct Rows {
     Vector<T, N> run = {};
     OPKIT_UNROLL
     for (int i = 0; i < N; ++i) {
-      if constexpr (kSame<T, bool>) {  // its true bytes need not be 1
-        if (i < count) run.at[i] = convert<bool>(from[i * step()]);
-      } else {
-        if (i < count) run.at[i] = from[i * step()];
-      }
+      if (i < count) run.at[i] = convert<T>(from[i * step()]);  // a true byte need not be 1
     }
     return run;
   }
