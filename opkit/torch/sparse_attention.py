@@ -17,6 +17,7 @@ from ..ops.attention.function import for_any_shapes
 from ..ops.attention.operator import BlockSparseAttention, block_mask
 from ..sparsity.layout import BlockLayout, per_layout
 from .autograd import autocast
+from .custom.definition import NUMBERS
 from .custom.function import custom_op
 from .grouped import check_tensors
 
@@ -87,18 +88,17 @@ def attention(
     for ids in () if segments is None else checks.as_pair("segments", segments):
         check_tensors("attention", segments=ids)
         rest.append(ids)
-    if isinstance(scale, Tensor):
-        raise ArgumentTypeError("attention, operand scale: expected a number, got a tensor")
     if scale is not None:
+        if not isinstance(scale, NUMBERS):
+            raise ArgumentTypeError(
+                f"attention, operand scale: expected a number, got a {type(scale).__name__.lower()}"
+            )
         rest.append(scale)
     if torch._C._is_any_autocast_enabled():
         q, k, v = autocast(q), autocast(k), autocast(v)
-    if (
-        turned := q.ndim == 4
-        and q.size(2) > 1
-        and q.stride(1) < q.stride(2)
-        and k.ndim == v.ndim == 4
-    ):
+    turned = q.ndim == 4 and q.size(2) > 1 and q.stride(1) < q.stride(2)
+    # Shapes that disagree stay as they were given, which is how the error should show them.
+    if turned := turned and k.ndim == 4 and k.shape == v.shape and k.shape[::3] == q.shape[::3]:
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
     given = mask is not None, segments is not None, scale is not None
     window = window if window is None else as_integer("window", window, 1)

@@ -30,17 +30,27 @@ def _refuse(what: str, remedy: str = "use another implementation") -> ArgumentEr
 
 
 def _within_sequences(
-    conditions: Conditions, ends: Tensor, query: Tensor, key: Tensor
+    conditions: Conditions, query: Tensor, key: Tensor, ends: Tensor, key_ends: Tensor | None
 ) -> Conditions:
-    """For a flattened batch, as `DataCollatorWithFlattening` describes it to FlashAttention."""
+    """For a flattened batch, as `DataCollatorWithFlattening` describes it to FlashAttention.
+
+    A model may hand its text's ends on to a vision tower, which has other rows or another length.
+    """
+    if len(query) != 1 and not conditions.causal:
+        return conditions
     if len(query) != 1 or query.shape[2] != key.shape[2]:
         raise _refuse("cu_seq_lens_q, other than for one flattened row with no cache")
     positions = torch.arange(query.shape[2], device=ends.device)[None]
-    ids = torch.bucketize(positions, ends, right=True, out_int32=True)
-    if conditions.segments is None:
-        return conditions._replace(segments=(ids, ids))
-    # Both kinds of id rise along the row, so their sum changes wherever either does.
-    first, second = (own.where(own < 0, own + ids) for own in conditions.segments)
+    if not conditions.causal:
+        positions = positions * (ends[-1] == query.shape[2])
+    first, second = (
+        torch.bucketize(positions, x, right=True, out_int32=True)
+        for x in (ends, ends if key_ends is None else key_ends)
+    )
+    if conditions.segments is not None:
+        # Both kinds of id rise along the row, so their sum changes wherever either does.
+        pairs = zip(conditions.segments, (first, second), strict=True)
+        first, second = (own.where(own < 0, own + ids) for own, ids in pairs)
     return conditions._replace(segments=(first, second))
 
 
@@ -68,13 +78,14 @@ def attend(
         causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
         conditions = Conditions(bool(causal), others.get("sliding_window"))
     elif not isinstance(conditions, Conditions):
-        raise _refuse("a mask or bias for each score", "give an attention_mask of (batch, length)")
+        remedy = "give an attention_mask of (batch, length), or use another implementation"
+        raise _refuse("a mask or bias for each score", remedy)
     if conditions.keys is not None:
         if conditions.keys > key.shape[2]:
             raise _refuse("queries that lie beyond their last key")
         key, value = key[:, :, : conditions.keys], value[:, :, : conditions.keys]
-    if others.get("cu_seq_lens_q") is not None:
-        conditions = _within_sequences(conditions, others["cu_seq_lens_q"], query, key)
+    if (ends := others.get("cu_seq_lens_q")) is not None:
+        conditions = _within_sequences(conditions, query, key, ends, others.get("cu_seq_lens_k"))
 
     # Zeros change no score, and so bring heads of any sizes to one that the kernel takes.
     size = value.shape[3]

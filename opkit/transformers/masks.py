@@ -7,7 +7,7 @@ asked about neighbouring tokens, which shows where packed documents and chunks b
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -17,8 +17,19 @@ from ..backends.common.errors import ArgumentError
 
 _OTHER_KIND = (
     'attn_implementation="opkit" has causal, sliding-window, chunked, padded and packed masks, '
-    "but not this model's overlay on them; use another implementation"
+    "but not this model's overlay on them; use another implementation, or for text alone leave "
+    "out token_type_ids"
 )
+
+
+class _NoTensorError(ArgumentError, AttributeError):
+    """As an AttributeError, it lets `hasattr` say no."""
+
+    def __init__(self, use: str) -> None:
+        super().__init__(
+            f'attn_implementation="opkit" builds no mask or bias for each score, but this model '
+            f"works on one ({use}); use another implementation"
+        )
 
 
 class Conditions(NamedTuple):
@@ -36,6 +47,13 @@ class Conditions(NamedTuple):
 
     def contiguous(self) -> Conditions:
         return self
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise _NoTensorError(name)
+
+    @classmethod
+    def __torch_function__(cls, function: Any, *rest: Any) -> NoReturn:
+        raise _NoTensorError(function.__name__)
 
 
 def read_mask(
@@ -59,6 +77,11 @@ def read_mask(
         return attention_mask
     if use_vmap:
         raise ArgumentError(_OTHER_KIND)
+    if attention_mask is not None and attention_mask.shape[:-1] not in ((1,), (batch_size,)):
+        raise ArgumentError(
+            f"attention_mask: expected shape ({batch_size}, length), "
+            f"got {tuple(attention_mask.shape)}"
+        )
     causal = allow_is_causal_skip or allow_is_bidirectional_skip is None
     window = None if local_size is None else local_size + (not causal)
     plain = allow_is_causal_skip or allow_is_bidirectional_skip

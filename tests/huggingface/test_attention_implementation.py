@@ -42,7 +42,7 @@ def device(backend):
 def pair(kind, device, **changes):
     """The model with opkit's attention in float16, and with eager attention in float32."""
     config = AutoConfig.for_model(kind, **SIZES | MODELS.get(kind, GROUPED) | changes)
-    auto = AutoModel if "bert" in kind else AutoModelForCausalLM
+    auto = AutoModel if "bert" in kind or "vision" in kind else AutoModelForCausalLM
     eager = auto.from_config(config, attn_implementation="eager").half().float().to(device)
     ours = auto.from_config(copy.deepcopy(config), attn_implementation="opkit", dtype=torch.float16)
     ours.load_state_dict(eager.state_dict())
@@ -106,6 +106,23 @@ def test_a_flattened_batch_is_kept_apart_even_with_a_cache(device):
     near(ours(**given.to(device), use_cache=True).logits, expected)
 
 
+@pytest.mark.parametrize("images", [1, 2])
+def test_a_vision_tower_ignores_the_sequences_of_the_text(device, images):
+    tower, eager = pair("clip_vision_model", device, image_size=8, patch_size=2)
+    pixels, ends = torch.randn(images, 3, 8, 8, device=device), torch.tensor([0, 5, 23]).to(device)
+    near(tower(pixels.half(), cu_seq_lens_q=ends, cu_seq_lens_k=ends)[0], eager(pixels)[0])
+
+
+def test_queries_and_keys_have_their_own_sequences(device):
+    q, ends = torch.zeros(1, 1, 4, 8, device=device).half(), torch.tensor([[0, 1, 4], [0, 3, 4]])
+    v = q + torch.arange(4, device=device)[:, None]
+    given = dict(zip(("cu_seq_lens_q", "cu_seq_lens_k"), ends.to(device), strict=True))
+    out, _ = transformers.AttentionInterface()["opkit"](
+        None, q, q, v, None, is_causal=False, **given
+    )
+    assert out[0, :, 0, 0].tolist() == [1, 3, 3, 3]
+
+
 @pytest.mark.parametrize("how", ["plain", "left", "packed"])
 def test_it_compiles_whole(device, how):
     ours, _ = pair("mistral", device, num_hidden_layers=1)
@@ -136,6 +153,8 @@ def test_no_tensor_has_two_axes_of_the_length(device, how):
         ("llama", {"attention_dropout": 0.1}, "dropout"),
         ("gemma2", {"attn_logit_softcapping": 5.0}, "a soft cap"),
         ("gpt_oss", {"num_local_experts": 2, "num_experts_per_tok": 1}, "sinks"),
+        ("bloom", {}, "this model works on one"),
+        ("xglm", {"ffn_dim": 32}, "this model works on one"),
     ],
 )
 def test_what_the_kernel_lacks_is_refused_by_name(device, kind, changes, named):
@@ -148,6 +167,8 @@ def test_masks_of_other_kinds_are_refused(device):
     full = torch.zeros(2, 1, LENGTH, LENGTH, device=device)
     with pytest.raises(opkit.ArgumentError, match="a mask or bias for each score"):
         ours(**batch("plain", device), attention_mask=full)
+    with pytest.raises(opkit.ArgumentError, match=r"expected shape \(2, length\), got \(3, 23"):
+        ours(**batch("plain", device), attention_mask=full.new_ones(3, LENGTH))
     embeds, create = full[:, 0], transformers.masking_utils.create_causal_mask
     overlays = {"or_mask_function": lambda b, h, i, j: j < 3}, {"block_sequence_ids": full[:, 0, 0]}
     for overlay in overlays:

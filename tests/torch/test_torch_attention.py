@@ -145,6 +145,14 @@ def test_an_exported_program_keeps_its_options(device):
         ({"v": np.ones((1, 1, 2, 8), "f2")}, "operand v: expected a tensor"),
         ({"segments": [[0, 0]] * 2}, "operand segments: expected a tensor"),
         ({"scale": torch.tensor(1.0)}, "operand scale: expected a number"),
+        ({"scale": "1"}, "operand scale: expected a number, got a str"),
+        (
+            {
+                "q": torch.ones(1, 2, 3, 8).half().transpose(1, 2),
+                "v": torch.ones(1, 1, 5, 8).half(),
+            },
+            r"operand v: expected shape \(1, 1, 2, 8\), got \(1, 1, 5, 8\)",
+        ),
         ({"k": torch.ones(1, 2, 8).half()}, "operand k: expected .batch"),
     ],
 )
