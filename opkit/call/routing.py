@@ -111,7 +111,7 @@ def _class_of(op: Operator, options: Any, forms: Sequence[Any]) -> tuple[Hashabl
     key = [fields, options]
     for shape, strides, *rest in forms:
         sizes += *shape, *strides
-        key += len(shape), math.prod(shape).bit_length(), *rest
+        key += len(shape), (math.prod(shape) - 1).bit_length(), *rest
     return tuple(key), sizes
 
 

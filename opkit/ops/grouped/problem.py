@@ -9,7 +9,7 @@ from typing import Self
 
 import numpy as np
 
-from ...backends.common.numbers import bucket, coarse
+from ...backends.common.numbers import bucket
 from ...backends.runtime.launch import Argument, Pointer, Struct, integer
 from ...codegen.index import Index
 from ...codegen.names import cpp
@@ -127,10 +127,10 @@ class GroupedProblem:
         return self.bucketed_sizes, self.groups, self.ragged, layouts, bool(self.out.extras), gate
 
     def typical(self) -> Self:
-        m, n, k = self.sizes
-        m, k = (coarse(m, 64), int(k)) if self.ragged == "m" else (int(m), coarse(k, 64))
+        """The groups' sizes are unknown, so finer classes of row counts would choose no better."""
+        m, n, k = map(int, self.bucketed_sizes)
         groups, width = int(self.groups), int(self.out.matrix.columns)
         weights, results = (groups, 1) if self.ragged == "m" else (1, groups)
-        a, b = self.a.like(1, m, k), self.b.like(weights, int(n), k)
+        a, b = self.a.like(1, m, k), self.b.like(weights, n, k)
         out = self.out.like(results, m, width)
         return dataclasses.replace(self, a=a, b=b, out=out, groups=groups)
