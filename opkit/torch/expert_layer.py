@@ -68,7 +68,7 @@ class _Experts(torch.autograd.Function):
             ctx.needs_input_grad
         )
 
-        grad = ops.sum_rows(grad, sources)  # a row for each choice
+        grad = ops.sum_rows(grad.to_dense(), sources)  # a row for each choice
         from_bias = () if down_bias is None else (product(grad, down_bias[..., None], ends),)
         of_rows, scaled, of_weights, scales = ops.gate_gradient(
             *(product(grad, down, ends), gate, up, slots, weights, *from_bias, *ctx.gate.scalars),
@@ -129,6 +129,7 @@ def layer(gate: Gate, *tensors: Any) -> Tensor:
     x, gate_up, down, chosen, weights, *biases = tensors
     x, gate_up, down, *biases = [autocast(one) for one in (x, gate_up, down, *biases)]
     _check(x, gate_up, down, chosen, weights)
+    biases = [None if bias is None else bias.to(x.dtype) for bias in biases]
     tensors = x, gate_up, down, chosen, weights, *biases
     if learns(*tensors):
         result: Tensor = _Experts.apply(gate, *tensors)  # type: ignore[no-untyped-call]

@@ -22,6 +22,10 @@ def check_tensors(owner: str, **named: Any) -> None:
             raise ArgumentTypeError(
                 f"{owner}, operand {name}: expected a tensor, got {type(x).__name__}"
             )
+        if x.is_nested:
+            raise ArgumentTypeError(
+                f"{owner}, operand {name}: expected a dense tensor, got a nested one"
+            )
 
 
 def learns(*tensors: Tensor | None) -> bool:
@@ -47,6 +51,7 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Any, Any, None]:
         (a, b, ends), (needs_a, needs_b, _) = ctx.saved_tensors, ctx.needs_input_grad
+        grad = grad.to_dense()
         if b.ndim == 3:
             of_a = _multiply(grad, b.mT, ends) if needs_a else None
             return of_a, weight_gradient(a, grad, ends, ctx.transposed) if needs_b else None, None

@@ -107,3 +107,31 @@ def test_a_form_that_it_lacks_is_refused_by_name(name, value, message):
     setattr(model.model.layers[0].mlp.experts, name, value)
     with pytest.raises(opkit.ArgumentError, match=message):
         model(torch.tensor([[1, 2]]))
+
+
+def test_experts_outside_the_interface_are_refused():
+    opkit.transformers.register()
+    config = AutoConfig.for_model("jetmoe", **COMMON)
+    with pytest.raises(opkit.ArgumentError, match="JetMoeForCausalLM, whose experts do not use"):
+        AutoModelForCausalLM.from_config(config, experts_implementation="opkit")
+
+
+@pytest.mark.exhaustive
+def test_gpt_oss_is_known_by_its_gate_and_not_by_its_class(monkeypatch):
+    model = build("gpt_oss")
+    experts = model.model.layers[0].mlp.experts
+    torch.nn.utils.parametrize.register_parametrization(experts, "down_proj", torch.nn.Identity())
+    experts.down_proj_bias.data = experts.down_proj_bias.data.float()
+    check(model)
+    monkeypatch.setattr(type(experts).__base__, "_apply_gate", lambda self, x: x[..., ::2])
+    with pytest.raises(opkit.ArgumentError, match="a gate of its own"):
+        model(torch.tensor([[1, 2]]))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("activation", [torch.nn.GELU("tanh"), torch.nn.functional.gelu])
+def test_torchs_own_activations(activation):
+    model = build("mixtral")
+    del model.model.layers[0].mlp.experts.act_fn
+    model.model.layers[0].mlp.experts.act_fn = activation
+    check(model)

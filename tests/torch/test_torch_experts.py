@@ -154,7 +154,7 @@ def test_an_exported_program_is_saved_and_takes_any_token_count(device):
 def test_new_tokens_and_routing_plan_nothing(device, monkeypatch):
     results(experts, operands(device))
     monkeypatch.setattr(planning, "plan", None)
-    for tokens in 9, 11, 15:
+    for tokens in 9, 11, 16:
         compare(experts, by_definition, operands(device, tokens))
 
 
@@ -222,6 +222,7 @@ def test_the_benchmark_checks_its_peer_and_makes_a_table():
     [
         (0, lambda x: x[None], r"operand x: expected shape \(T, H\)"),
         (0, lambda x: x.float(), "operand x: expected torch.float16 or torch.bfloat16"),
+        (0, lambda x: torch.nested.as_nested_tensor([x], layout=torch.jagged), "got a nested one"),
         (1, lambda x: x[:, 1:], r"operand gate_up: expected shape \(4, 32, 32\)"),
         (1, lambda x: x.bfloat16(), "operand gate_up: expected torch.float16"),
         (2, lambda x: x.mT, r"operand down: expected shape \(4, 32, 16\)"),
@@ -247,3 +248,17 @@ def test_other_refusals():
         torch.func.grad(lambda a: grouped_matmul(a, b, ends).sum())(a)
     with pytest.raises(opkit.ArgumentTypeError, match="operand ends: expected dtype int32"):
         grouped_matmul(a, b, ends.long())
+    with pytest.raises(opkit.ArgumentError, match="operand b: expected a tensor on cpu, got meta"):
+        grouped_matmul(a, b.to("meta"), ends)
+
+
+def test_a_sparse_gradient():
+    for function, inputs in (
+        (experts, operands("cpu")),
+        (grouped_matmul, grouped_operands("cpu", "rows")),
+    ):
+        rows = (
+            functional.embedding(torch.tensor([1]), function(*inputs), sparse=x)
+            for x in (False, True)
+        )
+        assert torch.equal(*(torch.autograd.grad(row.sum(), inputs[0])[0] for row in rows))

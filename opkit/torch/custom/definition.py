@@ -133,7 +133,14 @@ class Definition:
             op, shapes = describe([*map(int, sizes)])
         else:
             shapes = replay(*sizes)
-        like = next(x for x, o in zip(inputs, op.inputs, strict=True) if not isinstance(o, Scalar))
+        pairs = zip(op.inputs, inputs, strict=True)
+        tensors = {operand.name: x for operand, x in pairs if not isinstance(operand, Scalar)}
+        like = next(iter(tensors.values()))
+        # One input on the meta device brings a real call here too, whose result would be garbage.
+        if not like.is_meta and (lacking := [name for name, x in tensors.items() if x.is_meta]):
+            raise ArgumentError(
+                f"{self.name}, operand {lacking[0]}: expected a tensor on {like.device}, got meta"
+            )
         return [
             like.new_empty(shape, dtype=getattr(torch, operand.dtype.name))
             for shape, operand in zip(shapes, op.outputs, strict=True)
