@@ -42,7 +42,9 @@ OPKIT_DEVICE void hopper_forward(const Maps<3>& maps, const Pass<Form>& pass) {
     };
     start_scores();
     if (Turns) tile.pass_turn();
-    finish_multiply(scores), tile.release(), weigh();
+    finish_multiply(scores), tile.release();
+    if (Holds) tile.release_own();  // only now is it certain that q has been read
+    weigh();
     auto weights = scores.template operand<T>();
     OPKIT_NO_UNROLL
     while (!step.last()) {
@@ -62,8 +64,7 @@ OPKIT_DEVICE void hopper_forward(const Maps<3>& maps, const Pass<Form>& pass) {
     Softmax<Form, 16> softmax(pass, task, tile.row());
     Accumulators<16, Form::kD> out = {};
     if (has_steps && Holds) {
-      const auto q = tile.own(0).warp_rows();
-      tile.release_own(), attend(softmax, out, q);
+      attend(softmax, out, tile.own(0).warp_rows());
     } else if (has_steps) {
       attend(softmax, out, tile.own(0));
     }
