@@ -46,8 +46,8 @@ struct TaskWriter : TileWriter<Strips, N, chunk_width(N), Buffers, Ragged> {
   using TileWriter<Strips, N, chunk_width(N), Buffers, Ragged>::TileWriter;
 
   template <class Acc>
-  OPKIT_DEVICE void write_task(const Out& out, Acc* acc, const TileTask<int32>& task) {
-    this->write(out, acc, task.layer, task.top, [&](int n) { return task.left + n; }, task.bottom);
+  OPKIT_DEVICE void write_task(const Out& out, Acc* acc, const TileTask<int32>& task, int top) {
+    this->write(out, acc, task.layer, top, [&](int n) { return task.left + n; }, task.bottom);
   }
 };
 
@@ -146,7 +146,8 @@ class HopperGemmTile {
   template <bool Ragged, class Out, class Writer>
   OPKIT_DEVICE void consume(const Out& out, Writer& writer, const TileTask<int32>& task,
                             int index) {
-    if (Ragged && task.top + index * kStrips * 64 >= task.bottom) {
+    const int top = task.top + index * kStrips * 64;
+    if (Ragged && top >= task.bottom) {
       // With no rows of its own, a warpgroup leaves the tensor cores to the other.
       OPKIT_NO_UNROLL
       for (int done = 0; done < task.depth; done += K) pipe_.wait(), pipe_.release();
@@ -160,7 +161,7 @@ class HopperGemmTile {
     } else {
       accumulate<Ragged>(acc, task.depth, index);
     }
-    writer.write_task(out, acc, task);
+    writer.write_task(out, acc, task, top);
   }
 
   // A step is released only once the next is queued, so the tensor cores never run dry.

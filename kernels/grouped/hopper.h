@@ -72,7 +72,8 @@ struct TaskWriter<GatedOutput<Function, Out, Outs, T, Interleaved, Biased>, 1, N
   using TileWriter<1, 64, 64, Buffers, true>::TileWriter;
 
   template <class Gated>
-  OPKIT_DEVICE void write_task(const Gated& out, const float* acc, const TileTask<int32>& task) {
+  OPKIT_DEVICE void write_task(const Gated& out, const float* acc, const TileTask<int32>& task,
+                               int top) {
     OPKIT_UNROLL
     for (int piece = 0; piece < N / 128; ++piece) {
       const int left = task.left / 2 + 64 * piece;
@@ -98,8 +99,7 @@ struct TaskWriter<GatedOutput<Function, Out, Outs, T, Interleaved, Biased>, 1, N
       }
       OPKIT_UNROLL
       for (int i = 0; i < Outs; ++i) {
-        this->write(
-            out.outs[i], values[i], 0, task.top, [&](int n) { return left + n; }, task.bottom);
+        this->write(out.outs[i], values[i], 0, top, [&](int n) { return left + n; }, task.bottom);
       }
     }
   }

@@ -49,10 +49,10 @@ class TileWriter {
 
   OPKIT_DEVICE ~TileWriter() { wait_stores<0>(); }
 
-  // `top` is the row at which the first warpgroup's strips start.
+  // `top` is the row at which this warpgroup's strips start.
   template <class Out, class Acc, class Left>
   OPKIT_DEVICE void write(const Out& out, Acc* acc, int layer, int top, Left left, int bottom = 0) {
-    bottom_ = bottom, top += index_ * Strips * 64;
+    bottom_ = bottom;
     // With no edge to test for, all reads go out together, and those of a bias are shared.
     bool inside = Out::kReads && top + Strips * 64 <= rows(out);
     OPKIT_UNROLL

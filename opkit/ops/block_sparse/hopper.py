@@ -57,13 +57,14 @@ def _is_suitable(problem: SparseProblem, target: Target) -> bool:
 class HopperKernels(Kernels):
     """A config is `tile` (m, n, k) and `cluster`, the number of blocks that share loads of W.
 
-    Here k and a piece's side count 16-bit words.
+    With `abreast`, the consumers divide the tile's columns, not its rows. Here k and a piece's side
+    count 16-bit words.
     """
 
     def __init__(self, problem: SparseProblem, target: Target, config: Config) -> None:
         self._problem, self._target = problem, target
         (self._m, self._n, self._k), self._cluster = config.tile, config.cluster
-        self._block = problem.layout.block
+        self._block, self._abreast = problem.layout.block, config.get("abreast", False)
         self._side, self._columns = min(problem.block_depth, 64), self._n // self._block
         self._output = HopperOutput(problem.out, self._m, self._n)
         self._rows = ceil_div(problem.m, self._m * self._cluster)
@@ -78,7 +79,9 @@ class HopperKernels(Kernels):
         for (m, n), k, cluster in itertools.product(_TILES, (32, 64), (1, 2)):
             fits = n % block == 0 and k >= side and k // side * n // block <= 32
             if fits and (cluster == 1 or 64 < m < bucket(problem.m)):
-                yield Config(kernel="wgmma", tile=(m, n, k), cluster=cluster)
+                yield (config := Config(kernel="wgmma", tile=(m, n, k), cluster=cluster))
+                if m == 128 and block <= 32:
+                    yield Config(**config, abreast=True)
 
     def _tile_cycles(self, steps: HostArray, pieces: HostArray) -> HostArray:
         """A tile is bound by L2, its consumers or its stores. The numbers are a fit on an H100."""
@@ -122,9 +125,8 @@ class HopperKernels(Kernels):
         a, b, output = self._problem.a, self._problem.b, self._output
         ring = ring_bytes(self._target, output.spare_bytes)
         shape = self._block, self._m, self._columns, self._k, a.row_major, b.row_major
-        tile = cpp(
-            "HopperSparseTile", a.dtype, a.scheme, *shape, self._cluster, output.buffers, ring
-        )
+        pipeline = self._cluster, output.buffers, ring, self._abreast
+        tile = cpp("HopperSparseTile", a.dtype, a.scheme, *shape, *pipeline)
         types = {
             "index": cpp_type(self._problem.index()),
             "out": output.cpp_type(),
