@@ -92,6 +92,13 @@ OPKIT_DEVICE void wait_copies() {
 
 #endif
 
+// Starts to bring `bytes` into L2, where the target can. Both they and `from` are multiples of 16.
+OPKIT_DEVICE void prefetch_range(const void* from, uint32 bytes) {
+#if defined(OPKIT_CUDA) && __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+#endif
+}
+
 // The first `count` of four aligned floats that are read only once, then zeros.
 OPKIT_DEVICE Vector<float, 4> stream_in(const float* from, int count) {
   Vector<float, 4> v;

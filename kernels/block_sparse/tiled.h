@@ -8,20 +8,10 @@
 // sampled: a thread block computes one block of a dense product, or a tile of it.
 #pragma once
 
-#include "opkit/arch/uniform.h"
+#include "opkit/block_sparse/table.h"
 #include "opkit/matmul/split_k.h"
 
 namespace opkit {
-
-// The table is one header for each output block column, longest first, and then all pairs.
-struct ColumnHeader {
-  int32 offset;  // of its first pair, in int32 from the table's start
-  int32 count, column;
-};
-
-struct BlockPair {
-  int32 input, weight;
-};
 
 // A block has a Depth of so many elements along k: half its side, if they are pairs of values.
 template <class Tile, int Block, int Depth, class X, class W, class Out, class Index>
@@ -48,8 +38,7 @@ OPKIT_DEVICE void block_sparse(const X& x, const W& w, const Out& out, const int
   Tile tile;
   tile.accumulate(x, w, rows, columns, lesser(share, header.count - first) * kSlices, [&] {
     const Index k = Index(pair.input) * Depth + done;
-    const Slice slice = {x.data + x.offset(top, k),
-                         w.data + pair.weight * w.batch_stride + w.offset(strip, done),
+    const Slice slice = {x.corner(0, top, k), w.corner(pair.weight, strip, done),
                          lesser(saturate(shape.k - k), Depth - done)};
     done += Tile::kK;
     if (done >= Depth) done = 0, pair = load_uniform(++pairs);
@@ -72,8 +61,7 @@ OPKIT_DEVICE void sampled(const A& a, const B& b, const Out& out, const int32* t
   const int columns = lesser(saturate(shape.n - left), Block - across);
 
   Tile tile;
-  accumulate_dense(tile, a, a.data + a.offset(top, 0), b, b.data + b.offset(left, 0), rows, columns,
-                   shape.k);
+  accumulate_dense(tile, a, a.corner(0, top, 0), b, b.corner(0, left, 0), rows, columns, shape.k);
   tile.drain(Block - down, Block - across, [&](int row, int column, auto acc, int count) {
     // The padding of a ragged block is zero, even if the operands hold a NaN.
     OPKIT_UNROLL

@@ -26,6 +26,7 @@ from .eight_bits import RepackedKernels, as_read
 from .hopper import HopperKernels, HopperSampledKernels
 from .problem import SparseProblem
 from .reference import dense_times_sparse, sampled_product
+from .skinny import SkinnyKernels
 from .tiled import TiledKernels
 
 _MODES = ("dds", "dsd", "sdd")
@@ -38,10 +39,13 @@ class _Families(SparseProblem):
 
     def configs(self, target: Target) -> Iterator[Config]:
         yield from self._hopper.configs(as_read(self, target, "wgmma"), target)
+        yield from SkinnyKernels.configs(self, target)
         for kernel in *MATRIX_TILES, "simt":
             yield from TiledKernels.configs(as_read(self, target, kernel), target, kernel)
 
     def kernels(self, target: Target, config: Config) -> Kernels:
+        if config.kernel == "skinny":
+            return SkinnyKernels(self, target, config)
         family = self._hopper if config.kernel == "wgmma" else TiledKernels
         problem = as_read(self, target, config.kernel)
         kernels = family(problem, target, config)

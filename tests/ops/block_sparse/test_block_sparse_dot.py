@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
-from support import VIEWS, in_parallel, pairwise
+from support import VIEWS, in_parallel, integers, pairwise
 from support.sparse_checks import FORMS, check, ragged_layout
 
 import opkit
@@ -40,6 +40,38 @@ def test_segments_are_chosen_where_few_columns_would_leave_the_device_idle(rng):
     for name in ("cuda:sm_80", "cuda:sm_90a"):
         target = opkit.Target.parse(name)
         assert BlockSparseDot(16, layout, dtype="float16").heuristics(target).split_k > 1
+
+
+def skinny_cases(target):
+    """Columns of no, few and more blocks than there are waves, and a ragged last one."""
+    for i, (block, m) in enumerate(((32, 1), (64, 21), (96, 7), (128, 64))):
+        mask = np.random.default_rng(i).random((4, 20)) < [[0.1], [0], [1], [0.5]]
+        layout = BlockLayout.from_mask(mask, block, (4 * block - 3, 20 * block))
+        op = BlockSparseDot(m, layout, transpose=True, dtype=("float16", "bfloat16")[i % 2])
+        views = ("packed", "padded")[i // 2], "packed", ("odd pitch", "column-major")[i % 2]
+        yield from ((op, c, views) for c in op.search_space(target) if c.kernel == "skinny")
+
+
+def test_few_rows(backend, tier):
+    in_parallel(lambda x: check(x[0], backend, *x[1:]), tier(skinny_cases(backend.target), 7))
+
+
+def test_few_rows_on_mfma(cdna):
+    op, config, views = [*skinny_cases(cdna.target)][-1]
+    check(op, cdna, config, views)
+
+
+def test_few_rows_wait_for_the_launch_before(cuda, rng):
+    """Each product starts early, and reads the last one's output."""
+    layout = BlockLayout.from_mask(np.roll(np.eye(64), 1, 0), 64)
+    op = BlockSparseDot(64, layout, transpose=True, dtype="float16")
+    config = next(c for c in op.search_space(cuda.target) if c.kernel == "skinny")
+    host, eyes = integers(rng, 64, 4096).astype("f2"), np.tile(np.eye(64, dtype="f2"), (64, 1, 1))
+    x, y, values = map(cuda.to_device, (host, 0 * host, eyes))
+    there, back = (op.bind(a, values, out=b, config=config) for a, b in ((x, y), (y, x)))
+    for _ in range(500):
+        there(), back()
+    assert_array_equal(x.numpy(), np.roll(host, 1000 * 64, 1))
 
 
 @pytest.mark.parametrize("block", [16, 32, 64, 128])
