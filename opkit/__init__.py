@@ -46,7 +46,7 @@ from .ops.reduce.reduction import Reduce
 from .sparsity.layout import BlockLayout
 from .tuning.results import TuningReport
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "ArgumentError",

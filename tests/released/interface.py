@@ -7,7 +7,7 @@ import inspect
 
 from opkit.cli import _parser
 
-MODULES = "opkit", "opkit.primitives", "opkit.testing", "opkit.torch", "opkit.transformers"
+MODULES = [f"opkit{x}" for x in ("", ".jax", ".primitives", ".testing", ".torch", ".transformers")]
 
 
 def parameters(function):

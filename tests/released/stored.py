@@ -27,8 +27,8 @@ def layer():
     return made
 
 
-def program():
-    made = torch.export.export(layer(), (X,), dynamic_shapes=[{0: torch.export.Dim.DYNAMIC}])
+def export(module, x):
+    made = torch.export.export(module, (x,), dynamic_shapes=[{0: torch.export.Dim.DYNAMIC}])
     for node in made.graph.nodes:
         node.meta.pop("stack_trace", None)  # which has this machine's paths
     return made
@@ -51,6 +51,15 @@ def operators():
         turned = TensorSpec(first.shape, first.dtype, (1, first.shape[0]))
         special[f"{name}, specialised"] = op.specialize(turned, *others)
     return plain | special
+
+
+def later_operators():
+    """Those that came with 0.2.0."""
+    heads, blocks = TensorSpec((1, 2, 40, 8), "float16"), opkit.BlockLayout.from_mask(np.eye(2), 32)
+    forward = opkit.BlockSparseAttention(heads, heads, blocks, causal=True, window=9)
+    grouped = opkit.GroupedGemm(24, 8, 16, 3, epilogue=opkit.relu)
+    eight_bits = opkit.XdlopsGemm(6, 24, 4, dtype="float8_e4m3fn")
+    return [forward, forward.clone(backward=True), grouped, eight_bits]
 
 
 def values():
@@ -86,15 +95,17 @@ def others():
 
 def write(folder):
     import interface
+    import models
 
     folder.mkdir(exist_ok=True)
     LAYOUT.save(folder / "mask.layout")
     torch.save(layer().state_dict(), folder / "state_dict.pt")
     torch.save(layer(), folder / "layer.pt")
-    torch.export.save(program(), folder / "program.pt2")
+    torch.export.save(export(layer(), X), folder / "program.pt2")
+    models.write(folder, export)
     with tempfile.TemporaryDirectory() as cache:
         os.environ["OPKIT_CACHE_DIR"] = cache
-        for make in operators, values, others:
+        for make in operators, later_operators, values, others:
             (folder / f"{make.__name__}.pickle").write_bytes(pickle.dumps(make()))
         for binary in sorted(Path(cache, "binaries").iterdir())[1:]:  # one is enough
             binary.unlink()

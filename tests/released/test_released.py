@@ -20,6 +20,7 @@ from opkit.cli import main
 from opkit.tuning import results
 
 HEADERS = "portable", "dtypes", "tiles", "reductions", "divisor", "broadcast"
+HEADERS += "shared_tile", "tensor_cores", "scheduler"  # hopper.h has tests of its own
 
 
 @pytest.fixture(params=sorted(Path(__file__).parent.glob("[0-9]*")), ids=lambda path: path.name)
@@ -97,7 +98,9 @@ def test_the_operator_of_old_programs_refuses_what_it_cannot_do():
 def test_pickled_operators(release, rng):
     old = load(release, "operators")
     assert old == stored.operators()
-    for op in old.values():
+    later = load(release, "later_operators") if release.name != "0.1.0" else []
+    assert later == stored.later_operators()[: len(later)]
+    for op in *old.values(), *later:
         sample = op.samples(rng)[0]
         assert op.verify(op(*sample, backend="cpu"), *sample)
 
@@ -129,8 +132,8 @@ def test_new_pickles_name_nothing_that_could_move():
 
     layer = stored.layer()
     layer(stored.X)
-    everything = stored.operators(), stored.values(), stored.others(), layer
-    Watching(io.BytesIO(pickle.dumps(everything))).load()
+    everything = stored.operators(), stored.later_operators(), stored.values(), stored.others()
+    Watching(io.BytesIO(pickle.dumps((everything, layer)))).load()
     ours = {module for module in modules if module.startswith("opkit")}
     assert ours == {"opkit", "opkit.pickles", "opkit.primitives", "opkit.torch"}
 
