@@ -34,7 +34,21 @@ def gemm_for(
     return GroupedGemm(*sizes, ragged=ragged, dtype=a.dtype, epilogue_operands=extras, **options)
 
 
-_kept = functools.lru_cache(1024)(gemm_for)
+class GroupedMatmul(GroupedGemm):
+    """It stands for the operators of all shapes, so that a repeated call is one look-up."""
+
+    def infer(self, *operands: Any) -> Any:
+        named = zip(checks.operands(self), operands, strict=False)
+        specs = {
+            o.name: checks.packed_spec(f"grouped_matmul, operand {o.name}", x) for o, x in named
+        }
+        out_dtype = specs.pop("out").dtype if "out" in specs else None
+        return gemm_for(*specs.values(), out_dtype=out_dtype, epilogue=self.epilogue)
+
+
+@functools.lru_cache(256)
+def _kept(epilogue: Any) -> GroupedMatmul:
+    return GroupedMatmul(0, 0, 0, 0, epilogue=epilogue)
 
 
 def grouped_matmul(
@@ -56,9 +70,5 @@ def grouped_matmul(
         raise ArgumentTypeError(
             f"grouped_matmul: expected an epilogue for the {len(extras)} operands after ends"
         )
-    named = {"a": a, "b": b, "ends": ends} | {f"extra{i}": x for i, x in enumerate(extras)}
-    specs = [checks.packed_spec(f"grouped_matmul, operand {n}", x) for n, x in named.items()]
-    result = None if out is None else checks.packed_spec("grouped_matmul, operand out", out)
-    traced = None if epilogue is None else trace(epilogue, 1 + len(extras))
-    op = _kept(*specs, out_dtype=None if result is None else result.dtype, epilogue=traced)
+    op = _kept(None if epilogue is None else trace(epilogue, 1 + len(extras)))
     return op(a, b, ends, *extras, out=out, stream=stream, backend=backend, tuning=tuning)
