@@ -9,6 +9,7 @@ from support.amd import MFMA_ARCHS, emulator
 
 import opkit
 from opkit.backends.registry import compiler_for
+from opkit.core import planning
 
 pytest_plugins = ["opkit.testing.plugin"]  # for a checkout that is not installed
 
@@ -116,6 +117,24 @@ def cold_cache(tmp_path, monkeypatch):
     folder = tmp_path / "cache"
     monkeypatch.setenv("OPKIT_CACHE_DIR", str(folder))
     return folder
+
+
+@pytest.fixture
+def planned(monkeypatch, backend):
+    """The operators for which a plan has been asked."""
+    backend.trim()
+    seen, plan = [], planning.plan
+    monkeypatch.setattr(planning, "plan", lambda op, *rest: seen.append(op) or plan(op, *rest))
+    return seen
+
+
+@pytest.fixture
+def device(backend):
+    """The backend's device in PyTorch, which is seeded and has compiled nothing."""
+    torch = pytest.importorskip("torch")
+    torch.manual_seed(0)
+    torch.compiler.reset()
+    return torch.device(backend.torch_device)
 
 
 @pytest.fixture

@@ -77,15 +77,6 @@ class Axpy(opkit.Operator):
         return x.astype(np.float64) * scale + shift
 
 
-@pytest.fixture
-def planned(monkeypatch, backend):
-    """The operators for which a plan has been asked."""
-    backend.trim()
-    seen, plan = [], planning.plan
-    monkeypatch.setattr(planning, "plan", lambda op, *rest: seen.append(op) or plan(op, *rest))
-    return seen
-
-
 def cases(dtype):
     """For m rows: a function, its inputs' shapes, and its answer."""
     w = np.arange(LAYOUT.blocks * 256).reshape(LAYOUT.values_shape) % 3 - 1.0

@@ -32,11 +32,9 @@ MODELS = {
 LENGTH = 23
 
 
-@pytest.fixture
-def device(backend):
+@pytest.fixture(autouse=True)
+def _registered():
     opkit.transformers.register()
-    torch.manual_seed(0)
-    return backend.torch_device
 
 
 def pair(kind, device, **changes):

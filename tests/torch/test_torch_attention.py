@@ -17,12 +17,6 @@ from opkit.bench import harness, plot
 from opkit.torch import attention
 
 
-@pytest.fixture
-def device(backend):
-    torch.manual_seed(0)
-    return backend.torch_device
-
-
 def leaves(device, *shapes, dtype=torch.bfloat16):
     return [torch.randn(shape, device=device).to(dtype).requires_grad_() for shape in shapes]
 

@@ -27,13 +27,6 @@ ACTIVATIONS = {
 }
 
 
-@pytest.fixture
-def device(backend):
-    torch.manual_seed(0)
-    torch.compiler.reset()
-    return torch.device(backend.torch_device)
-
-
 def draw(device, *shape, dtype=torch.float16):
     return (torch.randn(shape, device=device) * shape[-1] ** -0.25).to(dtype).requires_grad_()
 

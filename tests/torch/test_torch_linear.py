@@ -19,12 +19,6 @@ MASK = [[1, 0, 1], [0, 0, 1]]
 OTHER_MASK = [[1, 1, 0], [1, 1, 0]]
 
 
-@pytest.fixture
-def device(backend):
-    torch.manual_seed(0)
-    return torch.device(backend.torch_device)
-
-
 def make(device="cpu", mask=MASK, **options):
     return BlockSparseLinear(IN, OUT, device=device, block=8, mask=mask, **options)
 

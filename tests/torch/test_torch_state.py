@@ -25,13 +25,6 @@ pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
 
 @pytest.fixture
-def device(backend):
-    torch.manual_seed(0)
-    torch.compiler.reset()
-    return torch.device(backend.torch_device)
-
-
-@pytest.fixture
 def x(device):
     return torch.randn(6, 24, device=device)
 

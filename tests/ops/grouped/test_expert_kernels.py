@@ -8,7 +8,6 @@ from support.grouped_checks import ENDS, GROUPS, ROWS, group_of_each, with_wgmma
 from support.matmul_checks import configs, emulator
 
 from opkit import DeviceArray, TensorSpec
-from opkit.core import planning
 from opkit.ops.grouped import gated, gates
 from opkit.ops.grouped.gate_gradient import GateGradient
 from opkit.ops.grouped.gated import GatedGemm
@@ -70,10 +69,9 @@ def test_the_gated_product_on_one_warpgroup(backend, tile, gather, checking):
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("pitch", [64, 2**30])
-def test_new_tokens_plan_nothing_on_hopper(backend, rng, monkeypatch, pitch):
+def test_new_tokens_plan_nothing_on_hopper(backend, rng, planned, pitch):
     """With the second pitch, offsets pass 2^31."""
-    backend, seen, plan = with_wgmma(backend), [], planning.plan
-    monkeypatch.setattr(planning, "plan", lambda op, *rest: seen.append(op) or plan(op, *rest))
+    backend = with_wgmma(backend)
     x = backend.empty((3, pitch), "bfloat16")[:, :64]  # only the rows' own pages are touched
     for rows in 300, 290, 319:
         op = GATED.clone(tokens=3, rows=rows, hidden=64)
@@ -82,7 +80,7 @@ def test_new_tokens_plan_nothing_on_hopper(backend, rng, monkeypatch, pitch):
         config = configs(op, backend, tile=(64, 128, 64), gather="loads")[0]
         results = op(x, *map(backend.to_device, hosts[1:]), config=config)
         assert op.verify(tuple(result.numpy() for result in results), *hosts)
-    assert len(seen) == 1
+    assert len(planned) == 1
     del x
     backend.trim()
 

@@ -11,7 +11,6 @@ from support.matmul_checks import configs, emulator, everything, one_of_each, ru
 
 import opkit
 from opkit import GroupedGemm, TensorSpec, grouped_matmul
-from opkit.core import planning
 from opkit.testing import check_operator
 
 FORMS = {
@@ -150,10 +149,8 @@ def test_offsets_past_2_to_the_31(backend, rng, operand):
 
 @pytest.mark.parametrize("hopper", [False, *exhaustive(True)])
 @pytest.mark.parametrize("ragged", FORMS)
-def test_new_rows_and_ends_plan_nothing(backend, rng, monkeypatch, ragged, hopper):
+def test_new_rows_and_ends_plan_nothing(backend, rng, planned, ragged, hopper):
     backend = with_wgmma(backend) if hopper else backend
-    seen, plan = [], planning.plan
-    monkeypatch.setattr(planning, "plan", lambda op, *rest: seen.append(op) or plan(op, *rest))
     for rows in 300, 290, 301, 319:
         op = FORMS[ragged].clone(**{ragged: rows})
         a, b = (integers(rng, *x.shape).astype(x.dtype) for x in op.inputs[:2])
@@ -164,7 +161,7 @@ def test_new_rows_and_ends_plan_nothing(backend, rng, monkeypatch, ragged, hoppe
         else:
             result = grouped_matmul(x.T, y, z)
         assert_array_equal(result.numpy(), op.reference(a, b, ends).astype(op.dtype))
-    assert len(seen) <= 1
+    assert len(planned) <= 1
 
 
 @pytest.mark.parametrize("ragged", FORMS)
