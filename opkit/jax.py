@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from .backends.common.errors import ArgumentError, ArgumentTypeError
+from .backends.runtime.array import as_host_array
 from .backends.runtime.stream import Stream
 from .base import Operator
 from .call import described
@@ -64,6 +65,8 @@ def _value(op: Operator, operand: Operand, given: Any) -> Any:
                 f"{checks.label(op, operand)}: expected a JAX or NumPy array, got {given!r:.80}"
             )
         require_jax_dtype(checks.label(op, operand), operand.dtype)
+        if isinstance(given, np.ndarray):
+            given = as_host_array(checks.label(op, operand), given)
         return _jax.numpy.asarray(given)
     if _is_array(given) and given.shape:
         raise ArgumentError(f"{checks.label(op, operand)}: expected shape (), got {given.shape}")

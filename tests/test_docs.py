@@ -4,12 +4,8 @@ import importlib
 import re
 import runpy
 
-import numpy as np
 import pytest
-import torch
 from support import ROOT
-
-import opkit.torch
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
@@ -22,15 +18,6 @@ MODULES = (
     "opkit.torch",
     "opkit.transformers",
 )
-
-
-def given(page):
-    """What a page takes the reader to have."""
-    if page.name == "amd.md":
-        return {"opkit": opkit, "a": np.ones((64, 64), "f2"), "b": np.ones((64, 64), "f2")}
-    if page.name == "pytorch.md":
-        return {"torch": torch, "model": torch.nn.Sequential(torch.nn.Linear(256, 64))}
-    return {}
 
 
 @pytest.mark.parametrize(
@@ -46,7 +33,7 @@ def test_the_code_of_a_page_runs(backend, monkeypatch, tmp_path, page):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(ROOT / "docs/examples")
     monkeypatch.setenv("OPKIT_BACKEND", backend.name)
-    runpy.run_path(str(program), given(page))
+    runpy.run_path(str(program))
 
 
 @pytest.mark.parametrize("module", MODULES)

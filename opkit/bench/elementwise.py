@@ -161,6 +161,8 @@ def _warm(case: Case, device: str = "cuda") -> None:
 
 
 if __name__ == "__main__":
+    if not torch.cuda.is_available():
+        raise SystemExit("PyTorch finds no GPU to compile for")
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     with multiprocessing.get_context("spawn").Pool(min(CORES, len(_SHAPES))) as pool:
         pool.map(_warm, CASES, chunksize=1)

@@ -11,9 +11,11 @@ from .. import interop
 from ..backends.base import Backend
 from ..backends.common.errors import ArgumentError
 from ..backends.registry import as_backend
+from ..backends.runtime.array import as_host_array
 from ..backends.runtime.stream import Stream
 from ..core import checks, planning
 from ..core.config import Config
+from ..core.operand import Operand
 from ..core.scalar import Scalar
 from ..interop import readers, stream_handle
 from ..tuning import tuner
@@ -76,18 +78,20 @@ def _call_on_host(
             what = checks.label(op, op.outputs[i])
             raise ArgumentError(f"{what}: expected memory of its own, got another output's")
 
-    def upload(host: Any, read: bool = True) -> Any:
+    def upload(operand: Operand, host: Any, read: bool = True) -> Any:
+        if isinstance(operand, Scalar):
+            return host
         if interop.uploads_transposed(host):
-            return upload(host.T, read).T
-        return backend.to_device(host) if read else backend.empty(host.shape, host.dtype)
+            return upload(operand, host.T, read).T
+        if read:
+            return backend.to_device(as_host_array(checks.label(op, operand), host))
+        return backend.empty(host.shape, host.dtype)
 
-    results = [upload(out, operand.read) for out, operand in zip(outs, op.outputs, strict=False)]
+    results = [upload(o, out, o.read) for o, out in zip(op.outputs, outs, strict=False)]
     declared = () if outs else op.outputs
     results += [backend.empty(operand.spec.shape, operand.spec.dtype) for operand in declared]
-    by_value = {i for i, operand in enumerate(op.inputs) if isinstance(operand, Scalar)}
-    uploaded = tuple(x if i in by_value else upload(x) for i, x in enumerate(inputs))
     options["backend"] = backend
-    call(op, *uploaded, out=results, **options)
+    call(op, *map(upload, op.inputs, inputs), out=results, **options)
     hosts = [r.numpy() if r.spec.is_contiguous else r.T.numpy().T for r in results]
     for out, host in zip(outs, hosts, strict=False):
         out[...] = host

@@ -161,7 +161,8 @@ class Traced:
         try:
             signature.bind(*given, **options)
         except TypeError:
-            _refuse(f"{what} with these arguments", f"it takes {', '.join(signature.parameters)}")
+            form = f"{what}({', '.join(signature.parameters)})"
+            _refuse(f"{what} with these arguments", f"only {form} is supported")
         return _FUNCTIONS[function](*given, **options)
 
     @classmethod

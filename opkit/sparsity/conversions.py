@@ -78,7 +78,7 @@ class Tiles:
 
     @classmethod
     def of_scipy(cls, name: str, matrix: Any, block: int) -> Tiles:
-        if not is_scipy(matrix) or matrix.ndim != 2:
+        if not is_scipy(matrix):
             raise ArgumentTypeError(f"{name}: expected a SciPy sparse matrix, got {type(matrix)}")
         shape = matrix_shape(name, matrix.shape)
         if hasattr(matrix, "blocksize") and not any(block % size for size in matrix.blocksize):

@@ -238,6 +238,8 @@ def test_masked_elements_are_refused_and_never_read_as_data(backend):
     ):
         with pytest.raises(opkit.ArgumentError, match=r"masked elements.*\.filled\(value\)"):
             action()
+    with pytest.raises(opkit.ArgumentError, match="Scale, operand x: got an array with masked"):
+        Scale(64)(np.ma.masked_array(X, mask=True), backend=backend)
     assert_array_equal(Scale(64)(np.ma.masked_array(X, mask=False), backend=backend), 2 * X)
 
 

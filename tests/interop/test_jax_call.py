@@ -75,6 +75,7 @@ def test_refusals(jax, wrap):
         (lambda x: call(Scale(63), x), r"x: expected shape \(63,\)"),
         (lambda x: call(Scale(64), x.astype("int32")), "x: expected dtype float32"),
         (lambda x: call(Scale(64), SPEC), "x: expected a JAX or NumPy array"),
+        (lambda x: call(Scale(64), np.ma.masked_array(X, True)), "x: got an array with masked"),
         (lambda x: call(TIMES, x, x), r"in1: expected shape \(\)"),
         (lambda x: call(TIMES, x, "2"), "in1: expected a real number"),
         (lambda x: call(blend, *[x.reshape(8, 8)] * 2), "old values are read"),

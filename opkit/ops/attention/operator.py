@@ -138,7 +138,7 @@ class BlockSparseAttention(Operator):
 
     def is_available(self, target: Target) -> Verdict:
         if not target.features & {"mma.sync", "mfma"}:
-            return Verdict("it has no matrix instruction that opkit uses, as sm_80 and gfx908 do")
+            return Verdict("it has no matrix instruction that opkit uses; those need sm_80 or MFMA")
         return Verdict()
 
     def search_space(self, target: Target) -> Sequence[Config]:
