@@ -107,7 +107,10 @@ def eight_bits(dice):
     op = dice.pick([xdlops_gemm, block_sparse_dot, grouped_gemm])(dice)
     if isinstance(op, opkit.Gemm):  # int8 takes only whole factors
         op = op.clone(tf32=False, alpha=2 * op.alpha, beta=2 * op.beta)
-    return op.clone(dtype=dtype, out_dtype=None if dtype == "int8" else dice.pick(FLOATS))
+    if dtype != "int8":
+        return op.clone(dtype=dtype, out_dtype=dice.pick(FLOATS))
+    extras = [TensorSpec(x.shape, "int32") for x in op.epilogue_operands or ()]
+    return op.clone(dtype=dtype, out_dtype=None, epilogue_operands=extras)
 
 
 def any_shape(dice):

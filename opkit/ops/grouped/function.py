@@ -11,6 +11,7 @@ from ...backends.common.spec import TensorSpec
 from ...core import checks
 from ...expression import trace
 from ..matmul.epilogue import checked_dtype
+from ..matmul.matrix import BYTE_SCHEMES
 from .gemm import GroupedGemm
 from .groups import DTYPES
 
@@ -29,6 +30,11 @@ def gemm_for(
                 f"grouped_matmul, operand {name}: expected shape {shape}, got {spec.shape}"
             )
     checked_dtype("grouped_matmul, operand a", a.dtype, DTYPES)
+    if a.dtype != b.dtype:
+        raise ArgumentTypeError(
+            f"grouped_matmul, operand b: expected dtype {a.dtype}, like a, got {b.dtype}; the two "
+            f"share one of {', '.join((*DTYPES, *BYTE_SCHEMES))}"
+        )
     (m, k), ragged = a.shape, "m" if len(b.shape) == 3 else "k"
     sizes = m, b.shape[-1], k, (b if ragged == "m" else ends).shape[0]
     return GroupedGemm(*sizes, ragged=ragged, dtype=a.dtype, epilogue_operands=extras, **options)

@@ -122,6 +122,11 @@ class Fusing(Operator):
     def _program(self, extras: Iterable[Any]) -> Program:
         dtypes = accumulator_dtype(self.inputs[0].spec.dtype), *(extra.dtype for extra in extras)
         program: Program = self.epilogue.typed(*dtypes)
+        if is_float(program.dtypes[0]) and not is_float(dtypes[0]):
+            raise ArgumentTypeError(
+                f"epilogue: it gives {program.dtypes[0]}, and a product of int8 is stored as "
+                'int32; end it with .astype("int32"), or scale the result with opkit.elementwise'
+            )
         return program
 
     @property

@@ -251,3 +251,11 @@ def test_mixed_dtypes_and_fractions_of_int8_are_refused():
         opkit.matmul(a, b)
     with pytest.raises(ValueError, match="alpha: expected a whole number"):
         linear(INT8, alpha=0.5)
+
+
+def test_a_float_epilogue_of_int8_is_never_cut_silently(backend):
+    a, scale = np.full((1, 32), 3, "int8"), np.float32([0.01])
+    with pytest.raises(opkit.ArgumentTypeError, match=r"gives float.*astype"):
+        opkit.matmul(a, a.T, scale, epilogue=np.multiply, backend=backend)
+    cut = opkit.matmul(a, a.T, scale, epilogue=lambda x, s: (x * s).astype("i4"), backend=backend)
+    assert cut.tolist() == [[2]]
