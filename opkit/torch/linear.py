@@ -164,7 +164,7 @@ class BlockSparseLinear(nn.Module):
     def _become_float8(self, values: Tensor, scales: Tensor) -> None:
         layout, self._wide_dtype = self.layout, self.values.dtype
         self.values = nn.Parameter(values, requires_grad=False)
-        self.register_buffer("scales", scales)
+        self.requires_grad_(False).register_buffer("scales", scales)
         self._adopt(layout)
 
     @property
@@ -285,6 +285,8 @@ class BlockSparseLinear(nn.Module):
             self._adopt(self._last.layout, values.device)
         tensors = self._tensors()
         products = readings.products_in(tensors, for_call=True)
+        if state.is_float8(tensors[0]):
+            raise ArgumentError("the state is of a layer in 8 bits; call to_float8() first")
         state.check_fit(products.layout, (self.out_features, self.in_features), values)
         self._last = products
         self._seen = *tensors, sum(tensor._version for tensor in tensors), (products, tensors)
@@ -294,13 +296,12 @@ class BlockSparseLinear(nn.Module):
         """In new buffers, since graphs and state_dicts may hold the old ones."""
         self._last, self._seen = products_of(layout), _UNSEEN
         self._agreed = self._agreed and ()
-        tensors = state.tensors_of(
-            layout, device or self.values.device, self._wide_dtype is not None
-        )
+        is_float8 = self._wide_dtype is not None
+        tensors = state.tensors_of(layout, device or self.values.device, is_float8)
         self._buffers.update(zip(state.NAMES, tensors, strict=True))
         if _have_data(tensors):
             readings.remember(tensors, self._last)
-        pretrained.mark_saved_models()  # here, since every way of making a layer comes by
+        pretrained.patch_models(is_float8)  # here, since every way of making a layer comes by
 
     def _set_layout(self, layout: BlockLayout, values: Tensor) -> None:
         """The parameter stays the same object, with `values` as its data and no gradient."""
@@ -382,6 +383,8 @@ class BlockSparseLinear(nn.Module):
             if has_layout:
                 entries = entries | {prefix + name: self._buffers[name] for name in state.NAMES}
         super()._load_from_state_dict(entries, prefix, *rest)
+        if self._wide_dtype is not None and self.bias is not None:
+            self._wide_dtype = self.bias.dtype  # which `assign` may have changed
         if has_layout and _have_data(tensors := self._tensors()):
             readings.remember(tensors, self._last)  # the next call may be captured, and cannot read
 
@@ -393,6 +396,8 @@ class BlockSparseLinear(nn.Module):
             raise ArgumentError("the layer is in 8 bits and the state is not; load it first")
         elif scales is not None:
             raise ArgumentError("the state has scales, but not the header of a layer in 8 bits")
+        elif getattr(values, "dtype", None) == float8.FLOAT8:
+            raise ArgumentError("the state has values in 8 bits, but not their scales and header")
 
     def _make_room(self, layout: BlockLayout, values: Any, is_float8: bool) -> None:
         state.check_fit(layout, (self.out_features, self.in_features), values)

@@ -18,10 +18,21 @@ MARK = "opkit's sparse layers, format 1; call opkit.transformers.register() befo
 _FUSED = "opkit's sparse layers with an activation; build the model and use load_state_dict"
 
 
-def mark_saved_models() -> None:
-    """If transformers is in use. Models with no sparse layer are saved as before."""
+def patch_models(float8: bool) -> None:
+    """If transformers is in use. Models with no sparse layer behave as before."""
     if base := getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None):
         patches.wrap(base, "save_pretrained", _save)
+        if float8:
+            patches.wrap(base, "dtype", _dtype)
+
+
+def _dtype(first: Callable[[Any], Any], model: Any) -> Any:
+    """A model's dtype is its first parameter's, but no model can be built or run in 8 bits."""
+    from .linear import BlockSparseLinear
+
+    if (dtype := first(model)).itemsize > 1:
+        return dtype
+    return next((x._dtype for x in model.modules() if isinstance(x, BlockSparseLinear)), dtype)
 
 
 def set_mark(config: Any, mark: str | None, old: tuple[str, ...] = (MARK, _FUSED)) -> None:

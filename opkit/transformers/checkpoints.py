@@ -31,7 +31,7 @@ def register() -> None:
     patches.wrap(modeling_utils.PreTrainedModel, "_finalize_model_loading", _finish)
     patches.wrap(modeling_utils.PreTrainedModel, "_get_dtype_plan", _build_layers)
     patches.wrap(modeling_utils, "_get_dtype", _read_layouts)
-    pretrained.mark_saved_models()
+    pretrained.patch_models(float8=False)
 
 
 def _layouts_in(files: list[str], given: dict[str, Any]) -> dict[str, tuple[BlockLayout, bool]]:
@@ -99,6 +99,8 @@ def _finish(finish: Callable[..., Any], model: Any, load_config: Any, report: An
     finally:
         for layer in layers.values():
             del layer.weight
+            if layer._wide_dtype is not None:  # loading makes every parameter trainable
+                layer.requires_grad_(False)
 
 
 def _refuse_gaps(model: Any, layers: dict[str, BlockSparseLinear], report: Any) -> None:

@@ -22,10 +22,12 @@ def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
             "install a release that opkit's documentation names",
         )
 
+    kind = type(inspect.getattr_static(owner, name))
+    original = original.fget if kind is property else original
+
     @functools.wraps(original)
     def call(*arguments: Any, **options: Any) -> Any:
         return wrapper(original, *arguments, **options)
 
-    is_static = isinstance(inspect.getattr_static(owner, name), staticmethod)
-    setattr(owner, name, staticmethod(call) if is_static else call)
+    setattr(owner, name, kind(call) if kind in (staticmethod, property) else call)
     _done.add(wrapper)

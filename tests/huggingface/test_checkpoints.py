@@ -68,6 +68,18 @@ def test_layers_in_8_bits_load_as_they_were_saved(tmp_path):
     loaded = AutoModelForCausalLM.from_pretrained(tmp_path)
     assert loaded.dtype == torch.bfloat16
     assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
+    assert not any(loaded.get_submodule(name).values.requires_grad for name in layouts(loaded))
+
+
+def test_a_model_whose_first_parameter_has_8_bits_keeps_its_dtype(tmp_path):
+    sizes = {"d_model": 16, "ffn_dim": 16, "num_attention_heads": 2, "num_hidden_layers": 1}
+    model = transformers.PatchTSTModel(transformers.PatchTSTConfig(patch_length=8, **sizes)).half()
+    sparsify(model, 8, 1, tokens=None)
+    for name in layouts(model):
+        model.get_submodule(name).to_float8()
+    assert (next(model.parameters()).dtype, model.dtype) == (torch.float8_e4m3fn, torch.float16)
+    model.save_pretrained(tmp_path)
+    assert_close(AutoModel.from_pretrained(tmp_path).state_dict(), model.state_dict())
 
 
 @pytest.mark.parametrize("kind", CONFIGS)

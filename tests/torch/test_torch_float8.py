@@ -118,6 +118,19 @@ def test_a_state_makes_any_layer_one_of_8_bits():
         assert_same(other, layer)
 
 
+def test_a_head_trains_on_a_layer_in_8_bits():
+    layer, x = wide().to_float8(), tokens()
+    head = nn.Linear(72, 1, bias=False, dtype=x.dtype)
+    head(layer(x)).sum().backward()
+    assert_close(head.weight.grad[0], layer(x).sum(0))
+
+
+def test_an_assigned_state_brings_its_dtype():
+    layer, other = wide().float().to_float8(), wide("meta").half()
+    other.load_state_dict(layer.state_dict(), assign=True)
+    assert_close(other.to_dense().state_dict(), layer.to_dense().state_dict())
+
+
 def test_pickles_and_copies():
     layer, file = wide().to_float8(), io.BytesIO()
     torch.save(layer, file)
@@ -136,6 +149,7 @@ def test_pickles_and_copies():
         ({"header": torch.tensor([2, 72, 112, 32, 12])}, "format 2.*upgrade"),
         ({"header": torch.tensor([3, 72, 112, 32, 10])}, "format 3.*upgrade"),
         (dict.fromkeys(["header", "indptr", "indices"]), "scales, but not the header"),
+        (dict.fromkeys(["header", "indptr", "indices", "scales"]), "but not their scales"),
     ],
 )
 def test_a_damaged_state_changes_nothing(change, message):
@@ -148,8 +162,10 @@ def test_a_damaged_state_changes_nothing(change, message):
 def test_what_8_bits_rule_out_is_refused():
     layer, broken = wide().to_float8(), wide()
     nn.init.constant_(broken.values, torch.inf)
+    cast = layer.state_dict() | {"values": layer.values.to(broken.values.dtype)}
     for call, message in (
         (lambda: layer.load_state_dict(wide().state_dict()), "in 8 bits and the state is not"),
+        (lambda: torch.func.functional_call(wide(), cast, tokens()), "call to_float8"),
         (layer.reset_parameters, "cannot be initialised"),
         (lambda: Pruner(layer, torch.optim.SGD([layer.bias]), 0.4), "prune before to_float8"),
         (lambda: layer(tokens().double()), "input: expected one of"),
