@@ -178,7 +178,7 @@ def traced_linear(
     return result if fused == activation else getattr(torch.nn.functional, activation)(result)
 
 
-class _Product(torch.autograd.Function):
+class _SparseProduct(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, a: Tensor, b: Tensor, bias: Any, how: tuple[str, Any, Source]) -> Tensor:
         mode, activation, source = ctx.how = how
@@ -203,7 +203,7 @@ class _Product(torch.autograd.Function):
 
 
 # Function.apply is a Python wrapper of this, for torch.func.
-_apply: Any = super(torch.autograd.Function, _Product).apply
+_apply: Any = super(torch.autograd.Function, _SparseProduct).apply
 
 
 def _any_product(source: Source, a: Tensor, b: Tensor, bias: None, mode: str, act: None) -> Any:

@@ -19,7 +19,7 @@ from ..ops.reduce.quantize import DTYPE, LARGEST, LEAST_SCALE, QuantizeRows
 from ..sparsity.layout import BlockLayout
 from .autograd import DTYPES
 from .blocks import lines_of
-from .product_plans import ACTIVATIONS, Form, Product
+from .product_plans import ACTIVATIONS, Form, Planner
 from .products import Products, as_rows
 from .readings import products_for_graph
 
@@ -60,7 +60,7 @@ def _epilogue(bias: bool, activation: str | None) -> Expression:
     return trace(lambda acc, row, token: finish(acc * row * token))
 
 
-class _Step(Product):
+class _Step(Planner):
     """One of the two kernels of a call. `form.dtype` is that of the call's input and result."""
 
     def operator(self, m: int, *pitches: int) -> Operator:
@@ -89,7 +89,7 @@ class _Step(Product):
 def steps(products: Products, form: Form) -> tuple[_Step, _Step]:
     """What takes the place of this forward product."""
     quantize = Form("quantize", form.device, form.dtype)
-    return products.product(quantize, _Step), products.product(form._replace(mode="float8"), _Step)
+    return products.planner(quantize, _Step), products.planner(form._replace(mode="float8"), _Step)
 
 
 def _checked(name: str, tensor: Tensor, shape: Sequence[int], dtype: Any, device: Any) -> Tensor:

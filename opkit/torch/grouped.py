@@ -39,7 +39,7 @@ def weight_gradient(left: Tensor, right: Tensor, ends: Tensor, transposed: bool)
     return _multiply(right.T, left, ends).mT if transposed else _multiply(left.T, right, ends)
 
 
-class _Product(torch.autograd.Function):
+class _GroupedProduct(torch.autograd.Function):
     """`custom_op` would save the output too, which then could not be changed in place."""
 
     @staticmethod
@@ -60,7 +60,7 @@ class _Product(torch.autograd.Function):
 
 
 def _multiply(a: Tensor, b: Tensor, ends: Tensor) -> Any:
-    run: Any = _Product.apply if learns(a, b) else product
+    run: Any = _GroupedProduct.apply if learns(a, b) else product
     return run(a, b, ends)
 
 

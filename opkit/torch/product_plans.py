@@ -73,8 +73,8 @@ def _allocator(device: torch.device) -> Callable[..., torch.Tensor]:
     return allocate
 
 
-class Product:
-    """One product of one layout, for any number of rows."""
+class Planner:
+    """Plans one product of one layout, for any number of rows."""
 
     def __init__(self, layout: BlockLayout, form: Form) -> None:
         self.layout, self.form = layout, form

@@ -27,7 +27,7 @@ from ..backends.runtime.plan import Plan
 from ..call.routing import variable
 from ..interop.torch_kind import LOW_ADDRESS
 from ..sparsity.layout import BlockLayout
-from .product_plans import TENSORS, Form, Product
+from .product_plans import TENSORS, Form, Planner
 
 _alive: weakref.WeakValueDictionary[str, Products] = weakref.WeakValueDictionary()
 
@@ -63,7 +63,7 @@ def as_rows(tensor: Tensor, is_matrix: bool) -> Tensor:
 class _Call:
     """A product, bound to the sizes of its operands."""
 
-    product: Product
+    planner: Planner
     shape: torch.Size  # of `a`
     result: tuple[tuple[int, ...], tuple[int, ...]]  # the shape and the strides
     plan: Plan
@@ -75,16 +75,16 @@ class _Call:
     signature: Any = None
 
     def launch(self, pointers: list[int], out: Tensor | None, held: Any) -> Tensor:
-        product = self.product
+        planner = self.planner
         if out is None:
             shape, strides = self.result
-            out = product.allocate(shape, strides, product.form.dtype)
+            out = planner.allocate(shape, strides, planner.form.dtype)
         if self.workspace_bytes:
-            workspace = product.allocate((self.workspace_bytes,), (1,), torch.uint8)
+            workspace = planner.allocate((self.workspace_bytes,), (1,), torch.uint8)
             pointers += out.data_ptr(), workspace.data_ptr()
         else:
             pointers += out.data_ptr(), 0
-        self.plan.run(pointers, product.current_stream(), (), self.sizes, held)
+        self.plan.run(pointers, planner.current_stream(), (), self.sizes, held)
         return out
 
 
@@ -93,16 +93,16 @@ class Products:
 
     def __init__(self, layout: BlockLayout) -> None:
         self.layout = layout
-        self._products: dict[Form, Product] = {}
-        self._checked: dict[Any, Product] = {}  # by all of the operands but their leading sizes
+        self._planners: dict[Form, Planner] = {}
+        self._checked: dict[Any, Planner] = {}  # by all of the operands but their leading sizes
         # Each mode's last call, until a tuning result or `trim` outdates its plan.
         self._latest = Backend.calls.follower(Table())
 
     def __reduce__(self) -> tuple[Any, ...]:
         return products_of, (self.layout,)
 
-    def product(self, form: Form, kind: type[Product] = Product) -> Any:
-        return self._products.get(form) or self._products.setdefault(form, kind(self.layout, form))
+    def planner(self, form: Form, kind: type[Planner] = Planner) -> Any:
+        return self._planners.get(form) or self._planners.setdefault(form, kind(self.layout, form))
 
     def run(
         self,
@@ -132,7 +132,7 @@ class Products:
             if not (are_alike and a.is_contiguous() and (mode != "weight" or _pairs(a, b, call))):
                 return self._run_any(a, b, bias, mode, settings, out, signature, held)
             if (shape := a.shape) != call.shape:
-                call = _bind(call.product, shape, call.product.widths, settings, call.are_alike)
+                call = _bind(call.planner, shape, call.planner.widths, settings, call.are_alike)
                 self._keep(mode, call)
             if out is not None:
                 _check_result(call, out)
@@ -160,12 +160,12 @@ class Products:
         form = Form(mode, a.device, a.dtype, bias is not None, settings[0])
         shapes = (x.shape[-1:] if i < matrices else x.shape for i, x in enumerate(tensors))
         key = form, *shapes, *[(x.dtype, x.device) for x in tensors]
-        if (product := self._checked.get(key)) is None:
-            _check(product := self.product(form), a, b, bias)
-            self._checked[key] = product
+        if (planner := self._checked.get(key)) is None:
+            _check(planner := self.planner(form), a, b, bias)
+            self._checked[key] = planner
         if mode == "weight" and a.shape[:-1].numel() != b.shape[:-1].numel():
-            _check(product, a, b, None)
-        call = _bind(product, a.shape, tuple(map(_pitch, ready[:matrices])), settings, None)
+            _check(planner, a, b, None)
+        call = _bind(planner, a.shape, tuple(map(_pitch, ready[:matrices])), settings, None)
         if out is not None:
             _check_result(call, out)
         if all(map(operator.is_, ready, tensors)) and a.is_contiguous() and b.is_contiguous():
@@ -176,22 +176,22 @@ class Products:
     def _keep(self, mode: str, call: _Call) -> None:
         # A capture cannot tune, and later calls must not inherit the config that it settled for.
         _, _, tuning, _ = call.settings
-        if not (tuning and call.product.is_captured()):
+        if not (tuning and call.planner.is_captured()):
             self._latest[mode] = call
 
 
 def _bind(
-    product: Product, shape: torch.Size, pitches: tuple[int, ...], settings: Any, are_alike: Any
+    planner: Planner, shape: torch.Size, pitches: tuple[int, ...], settings: Any, are_alike: Any
 ) -> _Call:
     """For tensors that `_check` would pass."""
-    sizes, top, result = _measure(shape, pitches, product.result_sizes)
-    plan, (measures, workspace_bytes) = product.bound(sizes, top)
-    return _Call(product, shape, result, plan, measures, workspace_bytes, settings, are_alike)
+    sizes, top, result = _measure(shape, pitches, planner.result_sizes)
+    plan, (measures, workspace_bytes) = planner.bound(sizes, top)
+    return _Call(planner, shape, result, plan, measures, workspace_bytes, settings, are_alike)
 
 
 @functools.lru_cache(16)  # a model's layers meet a new shape together
 def _measure(shape: torch.Size, pitches: tuple[int, ...], result: tuple[int, ...]) -> Any:
-    """The sizes for `Product.bound` and their bucket, and the result's shape and strides."""
+    """The sizes for `Planner.bound` and their bucket, and the result's shape and strides."""
     m, strides = shape[:-1].numel(), [1]
     if len(result) == 1:
         result = *shape[:-1], *result
@@ -202,7 +202,7 @@ def _measure(shape: torch.Size, pitches: tuple[int, ...], result: tuple[int, ...
 
 def _pairs(a: Tensor, b: Tensor, call: _Call) -> bool:
     """Whether `b` is contiguous, and has as many rows as `a`."""
-    a_width, b_width = call.product.widths
+    a_width, b_width = call.planner.widths
     return b.is_contiguous() and a.numel() * b_width == b.numel() * a_width
 
 
@@ -224,14 +224,14 @@ def _guard(tensors: Sequence[Tensor], matrices: int) -> Callable[..., bool]:
     return torch._C._dynamo.guards.TensorGuards(*tensors, **options).check
 
 
-def _check(product: Product, a: Tensor, b: Tensor, bias: Tensor | None) -> None:
+def _check(planner: Planner, a: Tensor, b: Tensor, bias: Tensor | None) -> None:
     """Raises what a call of the operator would."""
     m, given = a.shape[:-1].numel(), [b] if bias is None else [b, bias]
     first = TensorSpec((m, *a.shape[-1:]), a.dtype)
-    if product.form.mode == "weight":
+    if planner.form.mode == "weight":
         first = TensorSpec(first.shape[::-1], a.dtype)
         given = [b.reshape(-1, b.shape[-1])]
-    product.operator(m).specialize(first, *(TensorSpec(x.shape, x.dtype) for x in given))
+    planner.operator(m).specialize(first, *(TensorSpec(x.shape, x.dtype) for x in given))
     for name, tensor in ("values", b), ("bias", bias):
         if tensor is not None and tensor.device != a.device:
             raise ArgumentError(

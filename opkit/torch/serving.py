@@ -17,7 +17,7 @@ from ..util import progress
 from . import float8
 from .autograd import autocast_dtype
 from .linear import BlockSparseLinear
-from .product_plans import FUSED_WITH_GRAD, Form, Product
+from .product_plans import FUSED_WITH_GRAD, Form, Planner
 
 
 def require_module(model: Any) -> None:
@@ -33,14 +33,14 @@ def _buckets(most: int) -> Iterator[tuple[int, int]]:
         low = bucket(low) + 1
 
 
-def _products(layer: BlockSparseLinear, training: bool) -> Iterable[Product]:
+def _planners(layer: BlockSparseLinear, training: bool) -> Iterable[Planner]:
     place = layer.values.device, autocast_dtype(layer.values.new_empty(0, dtype=layer._dtype))
     forward = Form("forward", *place, layer.bias is not None, layer.activation)
     if layer._wide_dtype is not None:
         return float8.steps(layer._products, forward)
     unfused = [forward._replace(activation=None)] * (layer.activation not in FUSED_WITH_GRAD)
     learning = [*unfused, Form("input", *place), Form("weight", *place)] if training else []
-    return map(layer._products.product, [forward, *learning])
+    return map(layer._products.planner, [forward, *learning])
 
 
 def prepare(
@@ -54,26 +54,26 @@ def prepare(
     require_module(model)
     max_tokens, mode = as_integer("max_tokens", max_tokens, 1), as_mode(tuning)
     training, buckets = as_flag("training", training), [*_buckets(max_tokens)]
-    products: dict[Product, None] = {}
+    planners: dict[Planner, None] = {}
     for layer in model.modules():
         if isinstance(layer, BlockSparseLinear):
             if layer.values.is_meta:
                 raise ArgumentError("model: expected layers with data, got one on the meta device")
-            products |= dict.fromkeys(_products(layer, training))
+            planners |= dict.fromkeys(_planners(layer, training))
 
     configs, kernels = {}, {}
-    for product, (_, high) in itertools.product(products, buckets):
-        top, backend = product.operator(bucket(high)), product.backend
-        config = configs[product, bucket(high)] = choose(top, backend, mode, may_time=True)
+    for planner, (_, high) in itertools.product(planners, buckets):
+        top, backend = planner.operator(bucket(high)), planner.backend
+        config = configs[planner, bucket(high)] = choose(top, backend, mode, may_time=True)
         kernels[backend, top.source(backend.target, config)] = top, backend.compiler, config
     with planning.workers() as pool:
         for build in [pool.submit(planning.compile, *job) for job in kernels.values()]:
             build.result()
-    for (product, rows), config in configs.items():
-        product.prepared[rows] = config
+    for (planner, rows), config in configs.items():
+        planner.prepared[rows] = config
     Backend.calls.clear()  # so that layers drop what they chose before
-    with progress.bar("Preparing", len(products)) as advance:
-        for product in products:
+    with progress.bar("Preparing", len(planners)) as advance:
+        for planner in planners:
             for m in itertools.chain(*buckets):  # the two ends meet all classes within a bucket
-                product.ready(m)
+                planner.ready(m)
             advance()

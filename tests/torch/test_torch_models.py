@@ -224,10 +224,10 @@ def test_after_prepare_no_batch_size_compiles(backend, cold_cache, monkeypatch):
 def test_the_ends_of_a_bucket_have_all_its_sources_on_hopper(dtype):
     target = opkit.Target.parse("cuda:sm_90a")
     products = BlockSparseLinear(512, 256, device="meta", block=32, density=0.25)._products
-    product = products.product(Form("forward", torch.device("cpu"), dtype, True, "gelu"))
+    planner = products.planner(Form("forward", torch.device("cpu"), dtype, True, "gelu"))
     for low, high in serving._buckets(300_000):
         sizes = low, high, (low + high) // 2, min(low + 1, high)
-        ops = [product.operator(m) for m in sizes]
+        ops = [planner.operator(m) for m in sizes]
         sources = [op.source(target, ops[1].heuristics(target)) for op in ops]
         assert set(sources) == set(sources[:2])
 

@@ -293,10 +293,10 @@ def test_a_capture_of_a_graph_holds_the_header(monkeypatch):
     layer, x, out = make("cpu", 1), torch.randn(6, 24), torch.empty(6, 16)
     for _ in range(2):
         graph_call(layer, x, out)
-    product, pinned = layer._products._latest["forward"].product, []
-    monkeypatch.setattr(product, "current_stream", lambda: 1)
-    monkeypatch.setattr(product.backend, "is_capturing", bool)
-    monkeypatch.setattr(product.backend, "pin", pinned.append)
+    planner, pinned = layer._products._latest["forward"].planner, []
+    monkeypatch.setattr(planner, "current_stream", lambda: 1)
+    monkeypatch.setattr(planner.backend, "is_capturing", bool)
+    monkeypatch.setattr(planner.backend, "pin", pinned.append)
     for rows in 6, 5:
         pinned.clear()
         graph_call(layer, x[:rows], out[:rows])
@@ -316,7 +316,7 @@ def test_a_captured_call_leaves_the_tuning_to_a_later_one(monkeypatch):
     )
     opkit.get_backend("cpu").trim()
     for is_captured in True, False, False:
-        monkeypatch.setattr(product_plans.Product, "is_captured", lambda _, now=is_captured: now)
+        monkeypatch.setattr(product_plans.Planner, "is_captured", lambda _, now=is_captured: now)
         layer(x)
     assert timed == [False, True]
 
