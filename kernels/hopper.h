@@ -11,6 +11,8 @@ namespace opkit {
 // Transposed, its tensor map has a box of min(Columns, 64) x Rows, swizzled over that width.
 template <class T, int Rows, int Columns, bool Transposed = false>
 struct SwizzledTile {
+  static constexpr int kWidth = Transposed ? Rows : Columns;
+  static_assert(kWidth == 16 || kWidth == 32 || kWidth % 64 == 0, "TMA cannot swizzle this width");
   using Element = T;
   using Layout = Box<Rows, Columns, !Transposed>;
   static constexpr int kRows = Rows, kColumns = Columns, kBytes = Layout::kBytes;

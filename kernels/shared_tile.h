@@ -74,23 +74,25 @@ struct SharedTile {
 };
 
 // Calls `load(step, stage)` Stages - 1 steps ahead of `use(step, stage)`, with the waits and
-// barriers between them. `exists(step)` says whether there is such a step. It is asked about a step
-// only after the one before has been loaded. Every thread of the block must make the call.
-template <int Stages, class Exists, class Load, class Use>
-OPKIT_DEVICE void pipeline(Exists exists, Load load, Use use) {
+// barriers between them. `steps` is their number, or a function that says whether a step exists. It
+// is asked once about each, just before its load, until it says no. Every thread must make the
+// call.
+template <int Stages, class Steps, class Load, class Use>
+OPKIT_DEVICE void pipeline(Steps steps, Load load, Use use) {
   static_assert(Stages > 1);
+  int end = 0x7fffffff;
+  if constexpr (!__is_class(Steps)) end = int(steps);
   OPKIT_NO_UNROLL
-  for (int step = 1 - Stages; exists(step); ++step) {
+  for (int step = 1 - Stages; step < end; ++step) {
     if (step >= 0) wait_copies<Stages - 2>(), __syncthreads();
-    if (const int ahead = step + Stages - 1; exists(ahead)) load(ahead, ahead % Stages);
+    const int ahead = step + Stages - 1;
+    if constexpr (__is_class(Steps)) {
+      if (ahead < end && !steps(ahead)) end = ahead;
+    }
+    if (ahead < end) load(ahead, ahead % Stages);
     commit_copies();
     if (step >= 0) use(step, step % Stages);
   }
-}
-
-template <int Stages, class Load, class Use>
-OPKIT_DEVICE void pipeline(int steps, Load load, Use use) {
-  pipeline<Stages>([&](int step) { return step < steps; }, load, use);
 }
 
 }  // namespace opkit

@@ -15,7 +15,13 @@
 
 #ifdef OPKIT_CHECKING
 #include "checker.h"
-#define __shared__ __attribute__((used)) thread_local  // or one that is never written reads as zero
+// Unless it is `used`, one that is never written reads as zero. And g++ would give an array of
+// structs a guard variable, which the checker would take for shared memory.
+#if !defined(__clang__) && __GNUC__ >= 10
+#define __shared__ __attribute__((used)) __constinit thread_local
+#else
+#define __shared__ __attribute__((used)) thread_local
+#endif
 #else
 #define __shared__ thread_local
 namespace opkit_cpu {

@@ -6,7 +6,9 @@
 // operand of a product is held transposed.
 #pragma once
 
-#if OPKIT_WAVE_SIZE == 32
+#if OPKIT_WAVE_SIZE == 32 && defined(OPKIT_HIP)
+#error tensor-core blocks need mma.sync or MFMA; test target.features in is_available
+#elif OPKIT_WAVE_SIZE == 32
 #include "opkit/arch/mma.h"
 #else
 #include "opkit/arch/mfma.h"

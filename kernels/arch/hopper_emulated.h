@@ -4,6 +4,9 @@
 #include "opkit/arch/mma.h"
 
 // From backends/cpu.
+#if !__has_include("sm_90a/intrinsics.h")
+#error Hopper instructions need get_backend("cpu", emulate="sm_90a")
+#endif
 #include "sm_90a/intrinsics.h"
 #include "sm_90a/scheduler.h"
 #include "sm_90a/tma.h"

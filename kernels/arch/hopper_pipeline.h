@@ -11,9 +11,16 @@
 
 namespace opkit {
 
+// The swizzle follows the address, which must not move with a kernel's static shared variables.
+OPKIT_DEVICE char* aligned_shared_memory() {
+  extern __shared__ __align__(1024) char opkit_ring[];
+  return opkit_ring;
+}
+
 // The first Spare bytes of shared memory are left to the kernel, and Bytes to the ring.
 template <int Spare, int Bytes, int Consumers, int Cluster, int ProducerRegisters = 56>
 class Pipeline {
+  static_assert(Consumers == 1 || Consumers == 2, "an SM has registers for two consumers");
   static constexpr int kSlots = 16;  // of barriers
   // Four fewer, so that no barrier can turn twice while a producer warp is between its steps.
   static constexpr int kInFlight = kSlots - 4;
@@ -32,12 +39,12 @@ class Pipeline {
     uint32 address, note;
   };
 
-  const uint32 spare = shared_address(shared_memory<char>());
+  const uint32 spare = shared_address(aligned_shared_memory());
 
   // Runs `produce(warp)` in the four producer warps, and `consume(index)` in each consumer.
   template <class Produce, class Consume>
   OPKIT_DEVICE void run(Produce produce, Consume consume) {
-    if (spare % 1024) __trap();  // the swizzle follows the address
+    if (spare % 1024) __trap();
     // A warp would set up its lanes' barriers one after another, so eight warps share them.
     const int warp = uniform(threadIdx.x / 32);
     if (warp < kSlots / 2 && threadIdx.x % 32 == 0) {

@@ -37,10 +37,9 @@ struct TiledPass {
       whole_own(i).template gather<kThreads>(row_at, pass.own[i].data, pass.rows(task), Form::kD);
     }
     Step now, ahead;
-    int loaded = 0;
-    pipeline<2>([&](int step) { return step < loaded || !walk.done(); },
+    pipeline<2>([&](int) { return !walk.done(); },
                 [&](int step, int stage) {
-                  load(ahead = walk.next(), stage), ++loaded;
+                  load(ahead = walk.next(), stage);
                   if (step == 0) now = ahead;
                 },
                 [&](int, int stage) {

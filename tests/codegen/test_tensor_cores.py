@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
-from support import ROOT, exhaustive, integers
+from support import ROOT, Snippet, exhaustive, integers
 from support.amd import emulator
+from support.grouped_checks import with_wgmma
 
 import opkit
 from opkit import Launch, Operand, Pointer
@@ -89,6 +90,54 @@ def test_loads_products_maps_and_stores(backend, rng, dtype):
 @pytest.mark.parametrize("dtype", ["bfloat16", *exhaustive("float16")])
 def test_the_same_source_runs_on_mfma(rng, dtype):
     check(emulator("gfx90a"), rng, dtype)
+
+
+@pytest.mark.parametrize(
+    ("steps", "questions"),
+    [("3u", 0), ("3ll", 0), ("[&](unsigned step) { return ++asked, step != 3; }", 4)],
+)
+def test_a_pipeline_takes_any_integer_or_asks_once_about_each_step(backend, steps, questions):
+    body = f"""int asked = 0, order = 0;
+        const auto load = [&](int, int) {{ order = 10 * order + 1; }};
+        opkit::pipeline<4>({steps}, load, [&](int step, int) {{ order = 10 * order + 2 + step; }});
+        out[t] = t ? asked : order;"""
+    op = Snippet(body, prelude='#include "opkit/shared_tile.h"')
+    assert op.on_range(backend)[:2].tolist() == [111234, questions]
+
+
+def test_a_static_array_of_halves_passes_the_checker():
+    body = "__shared__ opkit::float16 s[64];\ns[t] = in[t], __syncthreads(), out[t] = s[63 - t];"
+    op = Snippet(body, prelude='#include "opkit/dtypes.h"')
+    assert_array_equal(op.on_range(opkit.get_backend("cpu", checking=True)), np.arange(64)[::-1])
+
+
+def test_a_ring_stays_aligned_beside_static_shared_memory(backend):
+    body = """__shared__ float s[8];
+        s[t % 8] = 0, __syncthreads();
+        out[t] = opkit::Pipeline<0, 1024, 1, 1>().spare % 1024 + s[int(in[t]) % 8];"""
+    op = Snippet(body, block=(8,), prelude='#include "opkit/hopper.h"')
+    assert not op.on_range(with_wgmma(backend)).any()
+
+
+@pytest.mark.parametrize(
+    ("target", "body", "message"),
+    [
+        ("cpu", "", 'emulate="sm_90a"'),
+        ("cuda:sm_90a", "opkit::Pipeline<0, 1024, 3, 1> pipe;", "two consumers"),
+        ("cuda:sm_90a", "opkit::SwizzledTile<opkit::float16, 64, 96> tile;", "cannot swizzle"),
+    ],
+)
+def test_hoppers_limits_are_compile_errors(target, body, message):
+    if target != "cpu":
+        pytest.importorskip("cuda.bindings")
+    with pytest.raises(opkit.CompileError, match=message):
+        Snippet(body, prelude='#include "opkit/hopper.h"').compile(target)
+
+
+@pytest.mark.usefixtures("rocm")
+def test_a_target_without_tensor_cores_is_named():
+    with pytest.raises(opkit.CompileError, match="or MFMA; test"):
+        Probe("float16").compile("hip:gfx1100")
 
 
 @pytest.mark.exhaustive

@@ -87,7 +87,7 @@ class Registered:
         )
 
     def add(self, definition: Definition, *functions: Any) -> str:
-        """Returns its `definition` argument, by which torch.compile's caches see a change."""
+        """Returns its `definition` argument, a digest of the functions' own code."""
         code = [_text(getattr(function, "__code__", None)) for function in functions]
         token = hashlib.sha256(repr((len(self._definitions), code)).encode()).hexdigest()[:_TOKEN]
         self._definitions[token] = self._definitions[""] = definition
