@@ -99,3 +99,13 @@ def test_a_missing_kernel_is_a_compile_error(target):
         Misnamed("").compile(target)
     with pytest.raises(ValueError, match="C identifier"):
         opkit.Launch("a(); b", 1, np.int64(1))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("block", [32, 64, 128])
+def test_no_config_for_decoding_spills(gpu_target, block):
+    layout = opkit.BlockLayout.from_mask(np.eye(8), block)
+    op = opkit.BlockSparseDot(8, layout, transpose=True, dtype="float16")
+    configs = [c for c in op.search_space(opkit.Target.parse(gpu_target)) if c.kernel == "skinny"]
+    built = in_parallel(lambda config: op.compile(gpu_target, config), configs)
+    assert {one.kernels["skinny"].spill_bytes for one in built} == {0}

@@ -107,7 +107,8 @@ class HopperKernels(Kernels):
         # Some worker gets so many of the tiles that cost at least as much as each group's.
         turns = np.ceil(np.arange(1, len(costs) + 1) * self._rows / self._workers)
         even = costs.sum() * self._rows / self._workers
-        return _START_CYCLES + float(max(even, (costs * turns).max()))
+        doubt = 1.25 if self._abreast else 1  # the fit does not cover it, so it is left to tuning
+        return _START_CYCLES + doubt * float(max(even, (costs * turns).max()))
 
     @functools.cached_property
     def _steps(self) -> hopper_tables.Steps:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -20,10 +19,11 @@ from .problem import SparseProblem
 from .tables import look_up_table
 
 _ROWS, _MOST_ROWS = 16, 64
+_SHAPES = (16, 4), (16, 8), (16, 16), (32, 4), (32, 8)  # columns and waves
 _SOURCE = """#include "opkit/block_sparse/skinny.h"
 using namespace opkit;
 using Index = {index};
-extern "C" __global__ void __launch_bounds__({threads})
+extern "C" __global__ void __launch_bounds__({threads}, 2)
 skinny({a} a, {b} b, {out} out, const int32* table, Index m, Index n) {{
   opkit::{function}(a, b, out, table, m, n);
 }}
@@ -51,15 +51,18 @@ class SkinnyKernels(Kernels):
             and block % 32 == a.columns % block == 0
             and len(problem.counts) * block // 16 <= target.max_grid[0]
         ):
-            for n, waves in itertools.product((16, 32), (4, 8, 16)):
+            for n, waves in _SHAPES:
                 yield Config(kernel="skinny", tile=(_ROWS, n, math.gcd(block, 64)), split_k=waves)
 
     def cycles(self) -> float:
-        """Bound by reading W, or by the trips to memory that one wave makes in a row."""
-        problem = self._problem
-        reading = memory_cycles(self._target, problem.b.nbytes * self._grid[1])
+        """Bound by device memory, by one SM's loads, or by one wave's trips to memory."""
+        problem, target, (strips, rows) = self._problem, self._target, self._grid
+        nbytes = problem.b.nbytes * rows
+        loaded = nbytes * (1 + min(problem.m, _ROWS) / self._n)  # with x
+        busiest = loaded / max(strips * rows, 1) * ceil_div(strips * rows, target.processors)
         trips = ceil_div(problem.longest * problem.layout.block // self._k, self._waves)
-        return float(overlapped(reading, 600 * trips) + 20 * self._waves)
+        bounds = memory_cycles(target, nbytes), busiest / 39, 600 * trips
+        return float(overlapped(*bounds) + 20 * self._waves)
 
     def constants(self) -> Mapping[str, HostArray]:
         return {"table": look_up_table(self._problem.layout, self._problem.by_rows)}
