@@ -145,8 +145,9 @@ class HopperPass {
   static constexpr bool kSkips = Consumers > 1 && Walker::kBlocks > 1;
   static constexpr int kOwnBytes = Consumers * Owned * Own::kBytes, kZeroBytes = 2048;
   static constexpr int kControl = kOwnBytes + kSkips * kZeroBytes, kSpare = kControl + 1024;
-  // A producer that reads segments needs more, which only the forward pass's consumers can spare.
-  static constexpr bool kRoomy = Form::kSegmented && Owned == 1;
+  // A producer that reads segments needs more. Consumers that hold wide dk and dv cannot spare
+  // them.
+  static constexpr bool kRoomy = Form::kSegmented && !(Keys && Form::kD > 64);
   static constexpr int kProducerRegisters = 24 + 8 * Consumers * (1 + kRoomy);
 
   template <class Value>

@@ -127,7 +127,7 @@ def test_the_workspace_is_linear_in_the_length():
             {"block": (64, 32)},
             {"masked": False, "ids": "int64"},
             {"size": 64, "masked": False, "ids": "int32"},
-            {"block": 128, "ids": "int32"},
+            {"size": 64, "block": 128, "ids": "int32"},
             {"size": 256, "block": 32},
         ),
     ],
