@@ -34,7 +34,7 @@ cuda12: $(CUDA12)/.installed
 	rm -rf $(OPKIT_TEST_CACHE)
 	$(CUDA12)/bin/opkit info | grep 'cuda:sm_90a.* with NVRTC 12\.8'
 	$(CUDA12)/bin/python -m pytest -n auto --maxprocesses 4 tests/backends/test_cuda.py tests/ops/test_gpu_compilation.py \
-		tests/ops/test_kernel_families.py -k 'not on_cuda and not is_clean'
+		tests/ops/test_kernel_families.py -k 'not on_cuda and not is_clean and not gfx'
 	OPKIT_CACHE_DIR=$(OPKIT_TEST_CACHE) $(CUDA12)/bin/opkit cache export $(CUDA12)/cache.zip
 
 # On an AMD card. It installs into $(PYTHON), which must have PyTorch's ROCm build, not into $(VENV).

@@ -1,4 +1,4 @@
-"""The built-in operators through NVRTC, which needs no GPU."""
+"""The built-in operators through the GPU compilers, which need no GPU."""
 
 import itertools
 import os
