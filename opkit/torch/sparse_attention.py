@@ -96,9 +96,10 @@ def attention(
         rest.append(scale)
     if torch._C._is_any_autocast_enabled():
         q, k, v = autocast(q), autocast(k), autocast(v)
-    turned = q.ndim == 4 and q.size(2) > 1 and q.stride(1) < q.stride(2)
+    tokens_first = q.ndim == 4 and q.size(2) > 1 and q.stride(1) < q.stride(2)
     # Shapes that disagree stay as they were given, which is how the error should show them.
-    if turned := turned and k.ndim == 4 and k.shape == v.shape and k.shape[::3] == q.shape[::3]:
+    turned = tokens_first and k.ndim == 4 and k.shape == v.shape and k.shape[::3] == q.shape[::3]
+    if turned:
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
     given = mask is not None, segments is not None, scale is not None
     window = window if window is None else as_integer("window", window, 1)

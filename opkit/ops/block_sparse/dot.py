@@ -44,9 +44,7 @@ class _Families(SparseProblem):
             yield from TiledKernels.configs(as_read(self, target, kernel), target, kernel)
 
     def kernels(self, target: Target, config: Config) -> Kernels:
-        if config.kernel == "skinny":
-            return SkinnyKernels(self, target, config)
-        family = self._hopper if config.kernel == "wgmma" else TiledKernels
+        family = {"wgmma": self._hopper, "skinny": SkinnyKernels}.get(config.kernel, TiledKernels)
         problem = as_read(self, target, config.kernel)
         kernels = family(problem, target, config)
         return RepackedKernels(kernels, problem, target) if problem.scratch else kernels
