@@ -16,6 +16,7 @@ from ..ops.grouped.gates import CURVES
 from ..ops.grouped.groups import MOST_GROUPS, MOST_ROWS
 from . import expert_ops as ops
 from .autograd import autocast
+from .custom.replay import replayed
 from .grouped import check_tensors, learns, product, weight_gradient
 
 _HALVES = torch.float16, torch.bfloat16
@@ -124,6 +125,7 @@ def _check(x: Tensor, gate_up: Tensor, down: Tensor, chosen: Tensor, weights: Te
         raise ArgumentError(f"experts, operand chosen: expected at most {MOST_ROWS} choices")
 
 
+@replayed
 def layer(gate: Gate, *tensors: Any) -> Tensor:
     """The tensors are those of `experts`, and then a bias or None for each of its two weights."""
     x, gate_up, down, chosen, weights, *biases = tensors

@@ -55,7 +55,7 @@ def _epilogue(bias: bool, activation: str | None) -> Expression | None:
     return trace(finish) if activation else None
 
 
-def _allocator(device: torch.device) -> Callable[..., torch.Tensor]:
+def allocator(device: torch.device) -> Callable[..., torch.Tensor]:
     """A function of a shape, strides and a dtype. Inductor's, which go round the dispatcher, take
     half the time of torch's, but know only the current device.
     """
@@ -80,7 +80,7 @@ class Planner:
         self.layout, self.form = layout, form
         self.backend = TENSORS.backend(torch.empty(0, device=form.device))
         self.current_stream = TENSORS.current_stream(self.backend)
-        self.allocate = _allocator(form.device)
+        self.allocate = allocator(form.device)
         # The widths of the operands that have m rows, and the result's sizes apart from those rows.
         self.widths: tuple[int, ...] = layout.shape
         self.result_sizes: tuple[int, ...] = layout.values_shape

@@ -11,6 +11,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from ..backends.common.errors import ArgumentError
 from ..backends.common.numbers import ceil_div
+from ..torch.custom.replay import replayed
 from ..torch.sparse_attention import attention
 from .masks import Conditions, read_mask
 
@@ -52,6 +53,14 @@ def _within_sequences(
         pairs = zip(conditions.segments, (first, second), strict=True)
         first, second = (own.where(own < 0, own + ids) for own, ids in pairs)
     return conditions._replace(segments=(first, second))
+
+
+@replayed
+def _attention(settings: Any, query: Tensor, key: Tensor, value: Tensor, *ids: Tensor) -> Tensor:
+    causal, window, scale = settings
+    options = {"causal": causal, "window": window, "segments": ids or None, "scale": scale}
+    out: Tensor = attention(query, key, value, block=128, **options)
+    return out.transpose(1, 2).contiguous()
 
 
 def attend(
@@ -97,10 +106,8 @@ def attend(
             for x in (query, key, value)
         )
     causal, window, segments, _ = conditions
-    out = attention(
-        query, key, value, block=128, causal=causal, window=window, segments=segments, scale=scaling
-    ).transpose(1, 2)
-    return (out[..., :size] if padded else out).contiguous(), None
+    out = _attention((causal, window, scaling), query, key, value, *(segments or ()))
+    return out[..., :size].contiguous() if padded else out, None
 
 
 def register() -> None:

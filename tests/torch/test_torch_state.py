@@ -326,7 +326,7 @@ def test_a_result_is_made_on_the_layers_gpu(monkeypatch):
     monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: 0, raising=False)
     monkeypatch.setattr(torch._C._dynamo.guards, "_empty_strided_cuda", lambda *_: "current")
     monkeypatch.setattr(torch, "empty_strided", lambda *_, dtype, device: str(device))
-    allocators = [product_plans._allocator(torch.device("cuda", index)) for index in (0, 1)]
+    allocators = [product_plans.allocator(torch.device("cuda", index)) for index in (0, 1)]
     assert [make((2,), (1,), torch.uint8) for make in allocators] == ["current", "cuda:1"]
 
 

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from threading import get_ident
 from typing import Any
 
 from torch import Tensor, is_grad_enabled
-from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
-from torch.autograd import forward_ad
+from torch._C import _are_functorch_transforms_active
 from torch.compiler import is_dynamo_compiling
 
 from ...backends.common.errors import ArgumentError, ArgumentTypeError
@@ -15,6 +15,7 @@ from ...base import Operator
 from ..autograd import PLAIN
 from .definition import NUMBERS, Backward, Definition, check_option, recorded
 from .registration import MOST_INPUTS, missing_backward, registered, split
+from .replay import is_intercepted, recordings
 
 
 def custom_op(
@@ -60,7 +61,7 @@ def custom_op(
             return dispatched(inputs, options)
         if _are_functorch_transforms_active():
             raise ArgumentError(f"{name}: torch.vmap and torch.func are not supported")
-        if _len_torch_dispatch_stack() or _is_tracing() or forward_ad._current_level >= 0:
+        if is_intercepted():
             return dispatched(inputs, options)
         forms: list[Any] = []
         learns = False
@@ -77,6 +78,8 @@ def custom_op(
         try:
             if learns and is_grad_enabled():
                 return recorded(chosen, run, *inputs)
+            if recordings and (recording := recordings.get(get_ident())):
+                return recording.call(run, inputs)
             return run(*inputs)
         except ArgumentError:
             if not any(map(_lacks_values, inputs)):
