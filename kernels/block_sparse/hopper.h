@@ -29,17 +29,14 @@ struct SparseTables {
   Schedule schedule;  // its workers are clusters
 };
 
-// M x (Columns * Block) outputs, K words of k a step. The consumers divide the rows, or with
-// Abreast the columns. Each then tests only half of a step's bits, which for small blocks take most
-// time.
+// M x (Columns * Block) outputs, K words of k a step.
 template <class T, Scheme How, int Block, int M, int Columns, int K, bool AlongKX, bool AlongKW,
-          int Cluster, int Buffers, int RingBytes, bool Abreast>
+          int Cluster, int Buffers, int RingBytes>
 class HopperSparseTile {
-  static constexpr int kConsumers = M > 64 ? 2 : 1, kAbreast = Abreast ? 2 : 1;
-  static constexpr int kStrips = M / 64 * kAbreast / kConsumers, kColumns = Columns / kAbreast;
+  static constexpr int kConsumers = M > 64 ? 2 : 1, kStrips = M / 64 / kConsumers;
   static constexpr int kDepth = Block / kPerWord<How>;  // a block's words along k
   static constexpr int kSide = lesser(kDepth, 64);      // a piece's
-  static constexpr int kPieces = K / kSide * Columns, kN = kColumns * Block;
+  static constexpr int kPieces = K / kSide * Columns, kN = Columns * Block;
   static constexpr int kRecord = kPieces + 2;
   // Small pieces leave wgmma bound by reading x, unless x waits in registers. With blocks of 16,
   // too few of them use each value.
@@ -101,14 +98,13 @@ class HopperSparseTile {
   template <class Out>
   OPKIT_DEVICE void consume(const Out& out, Tasks tasks, const SparseTables& tables, int index) {
     Writer writer(pipe_.spare, index);
-    const int row = Abreast ? 0 : index * kStrips * 64, left = Abreast ? index * kColumns : 0;
     for (Task task; (task = tasks.take(tables)).steps >= 0;) {
-      const int column = lane_ < kColumns ? tables.columns[task.group * Columns + left + lane_] : 0;
+      const int column = lane_ < Columns ? tables.columns[task.group * Columns + lane_] : 0;
       Accumulators acc = {};
       Partial partial = {};
       OPKIT_NO_UNROLL
-      for (int i = task.steps; i > 0; --i) multiply(acc, partial, row, left);
-      writer.write(out, acc, 0, top(task) + row,
+      for (int i = task.steps; i > 0; --i) multiply(acc, partial, index);
+      writer.write(out, acc, 0, top(task) + index * kStrips * 64,
                    [&](int n) { return __shfl_sync(~0u, column, n / Block) * Block + n % Block; });
     }
   }
@@ -163,9 +159,9 @@ class HopperSparseTile {
     }
   }
 
-  OPKIT_DEVICE void multiply(Accumulators& acc, Partial& partial, int row, int left) {
+  OPKIT_DEVICE void multiply(Accumulators& acc, Partial& partial, int index) {
     const auto step = pipe_.wait();
-    const uint32 own = step.address + X::offset(row, 0);
+    const uint32 own = step.address + X::offset(index * kStrips * 64, 0);
     Fragment held[kStrips][K / 16];
     OPKIT_UNROLL
     for (int i = 0; kViaRegisters && i < kStrips * K / 16; ++i) {
@@ -175,14 +171,10 @@ class HopperSparseTile {
       held[strip][k] = load_fragment<AlongKX>(X::fragment_row(corner));
     }
     const Descriptor x = X::descriptor(own);
-    const Descriptor first = W::descriptor(step.address + X::kBytes);
-    Descriptor w = first;
+    Descriptor w = W::descriptor(step.address + X::kBytes);
     OPKIT_UNROLL
-    for (int turn = 0; turn < kPieces / kAbreast; ++turn) {
-      const int piece = turn / kColumns * Columns + turn % kColumns;  // counted from `left`
-      if (Abreast && turn % kColumns == 0)
-        w = first.moved(__popc(step.note & ((1u << (left + piece)) - 1)) * W::kBytes);
-      if (!(step.note >> left >> piece & 1)) continue;
+    for (int piece = 0; piece < kPieces; ++piece) {
+      if (!(step.note >> piece & 1)) continue;
       // Starts the piece's product with kTogether strips, whose accumulators are `apart`.
       const auto start = [&](Accumulator<How>* sums, int apart, int first_strip) {
         begin_wgmma();

@@ -55,7 +55,6 @@ FAMILIES = {
     "wgmma": (DENSE, {"kernel": "wgmma", "cluster": 1, "split_k": 2}),
     "wgmma in clusters": (DENSE, {"kernel": "wgmma", "cluster": 2, "split_k": 1}),
     "sparse wgmma": (SPARSE, {"kernel": "wgmma"}),
-    "sparse wgmma abreast": (SPARSE, {"kernel": "wgmma", "abreast": True}),
     "sampled wgmma": (SAMPLED, {"kernel": "wgmma"}),
     "grouped mma": (GROUPED, {"kernel": "mma"}),
     "grouped wgmma": (GROUPED, {"kernel": "wgmma", "cluster": 2}),

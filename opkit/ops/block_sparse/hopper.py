@@ -57,14 +57,13 @@ def _is_suitable(problem: SparseProblem, target: Target) -> bool:
 class HopperKernels(Kernels):
     """A config is `tile` (m, n, k) and `cluster`, the number of blocks that share loads of W.
 
-    With `abreast`, the consumers divide the tile's columns, not its rows. Here k and a piece's side
-    count 16-bit words.
+    Here k and a piece's side count 16-bit words.
     """
 
     def __init__(self, problem: SparseProblem, target: Target, config: Config) -> None:
         self._problem, self._target = problem, target
         (self._m, self._n, self._k), self._cluster = config.tile, config.cluster
-        self._block, self._abreast = problem.layout.block, config.get("abreast", False)
+        self._block = problem.layout.block
         self._side, self._columns = min(problem.block_depth, 64), self._n // self._block
         self._output = HopperOutput(problem.out, self._m, self._n)
         self._rows = ceil_div(problem.m, self._m * self._cluster)
@@ -79,9 +78,7 @@ class HopperKernels(Kernels):
         for (m, n), k, cluster in itertools.product(_TILES, (32, 64), (1, 2)):
             fits = n % block == 0 and k >= side and k // side * n // block <= 32
             if fits and (cluster == 1 or 64 < m < bucket(problem.m)):
-                yield (config := Config(kernel="wgmma", tile=(m, n, k), cluster=cluster))
-                if m == 128 and block <= 32:
-                    yield Config(**config, abreast=True)
+                yield Config(kernel="wgmma", tile=(m, n, k), cluster=cluster)
 
     def _tile_cycles(self, steps: HostArray, pieces: HostArray) -> HostArray:
         """A tile is bound by L2, its consumers or its stores. The numbers are a fit on an H100."""
@@ -107,8 +104,7 @@ class HopperKernels(Kernels):
         # Some worker gets so many of the tiles that cost at least as much as each group's.
         turns = np.ceil(np.arange(1, len(costs) + 1) * self._rows / self._workers)
         even = costs.sum() * self._rows / self._workers
-        doubt = 1.25 if self._abreast else 1  # the fit does not cover it, so it is left to tuning
-        return _START_CYCLES + doubt * float(max(even, (costs * turns).max()))
+        return _START_CYCLES + float(max(even, (costs * turns).max()))
 
     @functools.cached_property
     def _steps(self) -> hopper_tables.Steps:
@@ -126,8 +122,9 @@ class HopperKernels(Kernels):
         a, b, output = self._problem.a, self._problem.b, self._output
         ring = ring_bytes(self._target, output.spare_bytes)
         shape = self._block, self._m, self._columns, self._k, a.row_major, b.row_major
-        pipeline = self._cluster, output.buffers, ring, self._abreast
-        tile = cpp("HopperSparseTile", a.dtype, a.scheme, *shape, *pipeline)
+        tile = cpp(
+            "HopperSparseTile", a.dtype, a.scheme, *shape, self._cluster, output.buffers, ring
+        )
         types = {
             "index": cpp_type(self._problem.index()),
             "out": output.cpp_type(),
