@@ -5,21 +5,26 @@
 
 namespace opkit {
 
+// In place of a pitch: rows of 64 values, whose 16-byte pieces are shuffled as wgmma reads them.
+constexpr int kSwizzled = 0;
+
 // A view of Rows x Columns values. The default pitch puts eight neighbouring rows into different
 // banks. Loads are the work of all Threads, and land at the pipeline's next wait. They read rows
 // that start on 16 bytes, and fill what lies past `rows` or `columns` with zeros.
 template <class T, int Rows, int Columns, int Pitch = Columns + 8, bool Transposed = false>
 struct SharedTile {
   static_assert(sizeof(T) == 2 && Rows % 8 == 0 && Columns % 8 == 0);
+  static_assert(Pitch || (Transposed ? Rows : Columns) == 64, "a swizzled row stays whole");
   using Element = T;
-  static constexpr int kRows = Rows, kColumns = Columns, kPitch = Pitch;
+  static constexpr int kRows = Rows, kColumns = Columns, kPitch = Pitch ? Pitch : 64;
   static constexpr bool kTransposed = Transposed;
-  static constexpr int kSize = (Transposed ? Columns : Rows) * Pitch;  // in values
+  static constexpr int kSize = (Transposed ? Columns : Rows) * kPitch;  // in values
 
   T* data;
 
   OPKIT_DEVICE T& at(int row, int column) const {
-    return data[Transposed ? column * Pitch + row : row * Pitch + column];
+    const int slow = Transposed ? column : row, fast = Transposed ? row : column;
+    return data[slow * kPitch + (Pitch ? fast : fast ^ (slow & 7) * 8)];
   }
 
   template <int PartRows, int PartColumns = Columns>
@@ -52,7 +57,7 @@ struct SharedTile {
   template <int Threads>
   struct Runs {
     static constexpr int kAcross = Columns / 8, kDown = Threads / kAcross;
-    static_assert(!Transposed && kDown > 0);
+    static_assert(!Transposed && kDown > 0 && (Pitch || kDown % 8 == 0));
 
     OPKIT_DEVICE static int row() { return threadIdx.x / kAcross; }
     OPKIT_DEVICE static int column() { return threadIdx.x % kAcross * 8; }
@@ -62,13 +67,21 @@ struct SharedTile {
   OPKIT_DEVICE void copy(int rows, int columns, Source source) const {
     constexpr int kDown = Runs<Threads>::kDown;
     const int column = Runs<Threads>::column(), top = Runs<Threads>::row();
-    const int left = columns - column, below = rows - top;
-    const int bytes = left >= 8 ? 16 : left > 0 ? 2 * left : 0;
     if ((kDown > Rows || Threads % (Columns / 8)) && top >= lesser(kDown, Rows)) return;
-    OPKIT_UNROLL
-    for (int row = 0; row < Rows; row += kDown) {
-      if (row > 0 && row + kDown > Rows && top + row >= Rows) break;
-      copy_async<16>(&at(top + row, column), source(row, row < below), row < below ? bytes : 0);
+    T* const first = &at(top, column);
+    const auto start = [&](int below, int bytes) {
+      OPKIT_UNROLL
+      for (int row = 0; row < Rows; row += kDown) {
+        if (row > 0 && row + kDown > Rows && top + row >= Rows) break;
+        copy_async<16>(first + row * kPitch, source(row, row < below), row < below ? bytes : 0);
+      }
+    };
+    // A copy that may be cut short takes several times the instructions.
+    const int left = columns - column;
+    if (rows >= Rows && columns >= Columns) {
+      start(Rows, 16);
+    } else {
+      start(rows - top, left >= 8 ? 16 : left > 0 ? 2 * left : 0);
     }
   }
 };
@@ -76,15 +89,15 @@ struct SharedTile {
 // Calls `load(step, stage)` Stages - 1 steps ahead of `use(step, stage)`, with the waits and
 // barriers between them. `steps` is their number, or a function that says whether a step exists. It
 // is asked once about each, just before its load, until it says no. Every thread must make the
-// call.
-template <int Stages, class Steps, class Load, class Use>
-OPKIT_DEVICE void pipeline(Steps steps, Load load, Use use) {
+// call, and runs `landed()` between its wait and the barrier.
+template <int Stages, class Steps, class Load, class Use, class... Landed>
+OPKIT_DEVICE void pipeline(Steps steps, Load load, Use use, Landed... landed) {
   static_assert(Stages > 1);
   int end = 0x7fffffff;
   if constexpr (!__is_class(Steps)) end = int(steps);
   OPKIT_NO_UNROLL
   for (int step = 1 - Stages; step < end; ++step) {
-    if (step >= 0) wait_copies<Stages - 2>(), __syncthreads();
+    if (step >= 0) wait_copies<Stages - 2>(), (landed(), ...), __syncthreads();
     const int ahead = step + Stages - 1;
     if constexpr (__is_class(Steps)) {
       if (ahead < end && !steps(ahead)) end = ahead;

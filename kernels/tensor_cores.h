@@ -23,10 +23,11 @@ OPKIT_DEVICE Fragments::Operand fragment_at(const RegisterTile<T, Rows, Columns>
   return tile.fragments[row / 16][column / 16];
 }
 
-template <class T, int Rows, int Columns, int Pitch, bool Transposed>
+// `Right` only hints that it will be a product's right operand.
+template <bool Right = false, class T, int Rows, int Columns, int Pitch, bool Transposed>
 OPKIT_DEVICE Fragments::Operand fragment_at(SharedTile<T, Rows, Columns, Pitch, Transposed> tile,
                                             int row, int column) {
-  return Fragments::load<Pitch, Transposed>(&tile.at(row, column));
+  return Fragments::load<Right>(tile, row, column);
 }
 
 template <class Tile>
@@ -71,6 +72,16 @@ struct Accumulators {
 
   OPKIT_DEVICE float* fragment(int row, int column) {
     return at + row / 16 * kStrip + column / 16 * Fragments::kValues;
+  }
+
+  // A copy of Count columns, from a constant multiple of 16 on.
+  template <int Count>
+  OPKIT_DEVICE Accumulators<Rows, Count> columns(int first) const {
+    Accumulators<Rows, Count> part;
+    OPKIT_UNROLL
+    for (int i = 0; i < part.kCount; ++i)
+      part.at[i] = at[i / part.kStrip * kStrip + first / 16 * Fragments::kValues + i % part.kStrip];
+    return part;
   }
 
   // Replaces each value by `function(value, place)`.
@@ -165,7 +176,7 @@ OPKIT_DEVICE void multiply(Accumulators<M, N>& acc, const A& a, const B& b) {
     for (int i = 0; i < M; i += 16) from_a[i / 16] = fragment_at(a, i, k);
     OPKIT_UNROLL
     for (int j = 0; j < N; j += 16) {
-      const Fragments::Operand from_b = fragment_at(b.transposed(), j, k);
+      const Fragments::Operand from_b = fragment_at<true>(b.transposed(), j, k);
       OPKIT_UNROLL
       for (int i = 0; i < M; i += 16)
         Fragments::multiply<T>(acc.fragment(i, j), from_a[i / 16], from_b);

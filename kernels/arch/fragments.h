@@ -44,11 +44,14 @@ struct Fragments {
   OPKIT_DEVICE static int row(int slot) { return threadIdx.x % 32 / 4 + 8 * slot; }
   OPKIT_DEVICE static int column(int i) { return threadIdx.x % 4 * 2 + (i / 4 * 8 + i % 2); }
 
-  template <int Pitch, bool Transposed, class T>
-  OPKIT_DEVICE static Operand load(const T* corner) {
-    const FragmentRow<!Transposed> own;
-    const int offset = Transposed ? own.k * Pitch + own.line : own.line * Pitch + own.k;
-    return load_fragment<!Transposed>(corner + offset);
+  // mma takes a Right operand's words 0 and 2 from neighbouring registers. So they are loaded into
+  // such, which spares two moves for each mma.
+  template <bool Right, class Tile>
+  OPKIT_DEVICE static Operand load(Tile tile, int top, int left) {
+    const FragmentRow<!Tile::kTransposed, Right> own;
+    const Fragment words =
+        load_fragment<!Tile::kTransposed>(&tile.at(top + own.line, left + own.k));
+    return {words.at[0], words.at[Right ? 2 : 1], words.at[Right ? 1 : 2], words.at[3]};
   }
 
   template <class T, Scheme How = kWhole>
@@ -93,14 +96,14 @@ struct Fragments {
   OPKIT_DEVICE static int row(int) { return threadIdx.x % 16; }
   OPKIT_DEVICE static int column(int i) { return threadIdx.x % 64 / 16 * 4 + i; }
 
-  template <int Pitch, bool Transposed, class T>
-  OPKIT_DEVICE static Operand load(const T* corner) {
-    Vector<T, 4> four;
-    if constexpr (Transposed) {
+  template <bool Right, class Tile>
+  OPKIT_DEVICE static Operand load(Tile tile, int top, int left) {
+    Vector<typename Tile::Element, 4> four;
+    if constexpr (Tile::kTransposed) {
       OPKIT_UNROLL
-      for (int i = 0; i < 4; ++i) four.at[i] = corner[column(i) * Pitch + row(0)];
+      for (int i = 0; i < 4; ++i) four.at[i] = tile.at(top + row(0), left + column(i));
     } else {
-      four = load_vector<4>(corner + row(0) * Pitch + column(0));
+      four = load_vector<4>(&tile.at(top + row(0), left + column(0)));
     }
     return __builtin_bit_cast(Operand, four);
   }

@@ -14,11 +14,11 @@ struct Fragment {
 };
 
 // Which row of 8 values each lane must address, for the warp to move a fragment of lines x k.
-// Unless AlongK, shared memory holds the transpose.
-template <bool AlongK>
+// Unless AlongK, shared memory holds the transpose. With Across, the middle two matrices swap.
+template <bool AlongK, bool Across = false>
 struct FragmentRow {
-  const int line = threadIdx.x % 16 / 8 * 8 + (AlongK ? threadIdx.x % 8 : 0);
-  const int k = threadIdx.x % 32 / 16 * 8 + (AlongK ? 0 : threadIdx.x % 8);
+  const int line = threadIdx.x / (Across ? 16 : 8) % 2 * 8 + (AlongK ? threadIdx.x % 8 : 0);
+  const int k = threadIdx.x / (Across ? 8 : 16) % 2 * 8 + (AlongK ? 0 : threadIdx.x % 8);
 };
 
 #ifdef OPKIT_CUDA

@@ -93,10 +93,10 @@ struct MmaTile {
     for (int k = 0; k < K; k += 16) {
       Fragment from_a[kPlanes], from_b[WarpN / 16][kPlanes];
       OPKIT_UNROLL
-      for (int j = 0; j < WarpN; j += 16) read(from_b[j / 16], b, j, k);
+      for (int j = 0; j < WarpN; j += 16) read<true>(from_b[j / 16], b, j, k);
       OPKIT_UNROLL
       for (int i = 0; i < WarpM; i += 16) {
-        read(from_a, a, i, k);
+        read<false>(from_a, a, i, k);
         OPKIT_UNROLL
         for (int j = 0; j < WarpN; j += 16)
           add(sum.fragment(i, j), others.fragment(i, j), from_a, from_b[j / 16]);
@@ -104,11 +104,11 @@ struct MmaTile {
     }
   }
 
-  template <class Lines>
+  template <bool Right, class Lines>
   OPKIT_DEVICE static void read(Fragment (&planes)[kPlanes], Lines first, int line, int k) {
     OPKIT_UNROLL
     for (int i = 0; i < kPlanes; ++i)
-      planes[i] = fragment_at(Lines{first.data + i * kPlane}, line, k);
+      planes[i] = fragment_at<Right>(Lines{first.data + i * kPlane}, line, k);
   }
 
   OPKIT_DEVICE static void add(float* sum, float* others, const Fragment* a, const Fragment* b) {

@@ -140,12 +140,21 @@ def test_a_target_without_tensor_cores_is_named():
         Probe("float16").compile("hip:gfx1100")
 
 
-@pytest.mark.exhaustive
-def test_the_second_tutorial(backend, monkeypatch):
+@pytest.fixture
+def tutorial(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "docs/examples")
-    op = importlib.import_module("gated_matmul").GatedMatmul(150, 72, 136)
-    check_operator(op, backend, targets=["cuda:sm_80", "cuda:sm_90a", "hip:gfx908", "hip:gfx942"])
-    check_operator(op, emulator("gfx942"), targets=[])
+    return importlib.import_module("gated_matmul").GatedMatmul(150, 72, 136)
+
+
+def test_waves_multiply_together_with_wgmma(tutorial, backend):
+    check_operator(tutorial, with_wgmma(backend), max_configs=1, targets=[])
+
+
+@pytest.mark.exhaustive
+def test_the_second_tutorial(tutorial, backend):
+    targets = ["cuda:sm_80", "cuda:sm_90a", "hip:gfx908", "hip:gfx942"]
+    check_operator(tutorial, backend, targets=targets)
+    check_operator(tutorial, emulator("gfx942"), targets=[])
 
 
 @pytest.mark.exhaustive

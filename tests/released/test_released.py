@@ -20,7 +20,7 @@ from opkit.cli import main
 from opkit.tuning import results
 
 HEADERS = "portable", "dtypes", "tiles", "reductions", "divisor", "broadcast"
-HEADERS += "shared_tile", "tensor_cores", "scheduler"  # hopper.h has tests of its own
+HEADERS += "shared_tile", "tensor_cores", "warpgroup", "scheduler"  # hopper.h has tests of its own
 
 
 @pytest.fixture(params=sorted(Path(__file__).parent.glob("[0-9]*")), ids=lambda path: path.name)
