@@ -99,13 +99,15 @@ OPKIT_DEVICE void hopper_backward(const Maps<4 + Keys>& maps, const Pass<Form>& 
       start_multiply(weights, tile.own(0), first.transposed(), false);
       start_multiply(gradient, tile.own(1), second.transposed(), false);
       finish_multiply<1>(weights);
-      softmax.weigh(weights, step, tile.statistics(step));
+      const bool drops = step.passes_over(tile.row());
+      if (!drops) softmax.weigh(weights, step, tile.statistics(step));
       finish_multiply(gradient);
       more = !step.last();
       if (!more) tile.release_own();
-      softmax.pull_back(gradient, weights, step, tile.statistics(step));
-      const auto rounded = weights.template operand<T>();
-      start_multiply(d_own, gradient.template operand<T>(), tile.present(first, step.absent));
+      if (!drops) softmax.pull_back(gradient, weights, step, tile.statistics(step));
+      auto rounded = weights.template operand<T>(), pulled = gradient.template operand<T>();
+      if (drops) rounded = pulled = {};
+      start_multiply(d_own, pulled, tile.present(first, step.absent));
       if (Keys) start_multiply(dv, rounded, tile.present(second, step.absent)), finish_multiply(dv);
       finish_multiply(d_own), tile.release();
     }

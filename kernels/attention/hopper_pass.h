@@ -54,18 +54,20 @@ class HopperPass {
     pipe_.run(
         [&](int warp) {
           if constexpr (Consumers == 1) set_registers<kProducerRegisters, false>();
-          await_previous_launch();
+          if (kIsPrepared) await_previous_launch();
           index_ = warp, hand_out(produce);
         },
         [&](int consumer) {
           if constexpr (Consumers == 1) set_registers<256 - kProducerRegisters, true>();
-          await_previous_launch();
+          if (kIsPrepared) await_previous_launch();
           index_ = consumer;
           OPKIT_NO_UNROLL
           for (uint32 note; (note = pipe_.wait().note) != kEnd;) {
             pipe_.release();
             if (note % 2 == 0) release_own();
             consume(pass_.template task<Keys, 64 * Consumers>(note / 2), note % 2);
+            // Or ptxas takes the whole loop for divergent, and uses no uniform registers in it.
+            __syncwarp();
           }
         });
   }
@@ -106,7 +108,7 @@ class HopperPass {
   OPKIT_DEVICE Arrival receive() {
     const int number = pipe_.step();
     const auto [address, flags] = pipe_.wait();
-    Arrival step = {{0, flags, 0}, address, 0};
+    Arrival step = {{Walker::kPassesOver ? flags : 0, flags, 0}, address, 0};
     if (flags & kCut) step.word = *word(number);
     if constexpr (kSkips) {
       constexpr uint32 kEach = Walker::kBlocks / 2, kAll = (1 << kEach) - 1;
@@ -141,7 +143,9 @@ class HopperPass {
   OPKIT_DEVICE void pass_turn() const { arrive(1 - index_); }
 
  private:
-  enum : uint32 { kLast = 1, kOwnFree = 2, kEnd = ~0u };
+  enum : uint32 { kLast = 1 << kUnitShift, kOwnFree = 2, kEnd = ~0u };
+  // Else the launch before this one only zeroes the counter, and a first task need not wait for it.
+  static constexpr bool kIsPrepared = Owned > 1 || Form::kSegmented;
   static constexpr bool kSkips = Consumers > 1 && Walker::kBlocks > 1;
   static constexpr int kOwnBytes = Consumers * Owned * Own::kBytes, kZeroBytes = 2048;
   static constexpr int kControl = kOwnBytes + kSkips * kZeroBytes, kSpare = kControl + 1024;
@@ -182,6 +186,7 @@ class HopperPass {
         if (!walk.done()) load_own(task, arrived);
       }
       if (!walk.done()) produce(task.batch, walk);
+      if (!kIsPrepared) await_previous_launch();
       if (threadIdx.x % 128 == 0)
         ticket(turns_) = gridDim.x + atomicAdd(static_cast<uint32*>(pass_.scratch), 1u);
       sync_warpgroup(0);

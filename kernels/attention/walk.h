@@ -24,6 +24,8 @@ class Walk {
   static constexpr int kUnit = lesser(kOtherBlock, N), kParts = N / kUnit;
   static constexpr int kBlockRows = lesser(kOwnBlock, M), kBlocks = M / kBlockRows;
   static_assert(kBlocks <= 4);
+  // A wave whose block a whole step lacks drops its results, so no single scores need hiding.
+  static constexpr bool kPassesOver = Keys && kParts == 1 && kBlocks > 1;
 
   // Lane l has the word of part l % kParts. A part that the last step lacks lies past the end.
   struct Step {
@@ -32,6 +34,9 @@ class Walk {
 
     OPKIT_DEVICE uint32 word_of(int part) const {
       return kParts > 1 ? __shfl_sync(~0u, word, part) : word;
+    }
+    OPKIT_DEVICE bool passes_over(int row) const {
+      return kPassesOver && flags >> row / kBlockRows & 1;
     }
     OPKIT_DEVICE static int start(uint32 word) { return (word >> kUnitShift) * kUnit; }
 
@@ -101,7 +106,7 @@ class Walk {
       const int lane = kWaveSize > 32 ? __ffsll(int64(waiting_)) : __ffs(int32(waiting_));
       const uint32 word = __shfl_sync(~0u, word_, lane - 1);
       if (threadIdx.x % kParts == part) step.word = word;
-      step.flags |= word & (kCut | kMixed);
+      step.flags |= word & (kCut | kMixed | kPassesOver * kNoBlock);
       waiting_ &= waiting_ - 1;
       seek();
     } while (++part < kParts && waiting_ && head_ == step.head);
@@ -150,7 +155,7 @@ class Walk {
         meets = greater(ours.least, theirs.least) <= lesser(ours.most, theirs.most);
         if (meets && ours.mixed | theirs.mixed) word |= kCut | kMixed;
       }
-      if (!meets) word |= kCut | 1 << block;
+      if (!meets) word |= !kPassesOver * kCut | 1 << block;
       if (start < bottom + pattern_.low || last > top + pattern_.high) word |= kCut;
     }
     return word;

@@ -110,12 +110,16 @@ class HopperPass:
         block, narrow = form.block[roles.keys], form.head_size == 64
         # A tile of several blocks does the work of their union, which a random mask makes large.
         heights = (64,) if block < 32 else (64, 128) if form.masked and block < 128 else (128, 64)
+        if roles.keys and not narrow:  # two thread blocks overlap their tasks' ends
+            heights = tuple(sorted(heights))
+        # Wide heads gain from holding q and from long steps, if segments leave the registers.
+        roomy = not narrow and form.ids is None
         for m in heights:
             if roles is not FORWARD:
-                longer = [(m, 128)] * (narrow and m > 64)
+                longer = [(m, 128)] * (m > 64 and (narrow or (roomy and not roles.keys)))
                 yield from [(m, 64), *longer] if roles.keys else [*longer, (m, 64)]
             elif m > 64:
-                for holds, turns in itertools.product((False, True), (True, False)):
+                for holds, turns in itertools.product((roomy, not roomy), (not roomy, roomy)):
                     yield m, 128, holds, turns
                 yield m, 64, True, True
             else:

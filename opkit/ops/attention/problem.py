@@ -158,7 +158,9 @@ class Problem:
         )
         own_heads, tiles = self.heads(keys) // packed, ceil_div(packed * self.length(keys), rows)
         streamed = 4 * self.form.head_size * self.heads(not keys) * self.length(not keys)
-        together = greater(_L2_BYTES * own_heads // greater(streamed, 1), self.group)
+        # Without a mask, neighbouring tiles read the same lines at about the same time.
+        room = _L2_BYTES if self.form.masked else 2 * _L2_BYTES
+        together = greater(room * own_heads // greater(streamed, 1), self.group)
         counts = layers * self.tasks(keys, rows, packed), tiles, layers, self.heads()
         names = (name for pair in roles[1:] for name in (*pair, "")[:2])
         return Struct(
