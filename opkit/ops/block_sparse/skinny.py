@@ -14,7 +14,7 @@ from ...codegen.index import integers
 from ...codegen.names import cpp, cpp_type
 from ...core.config import Config
 from ..family import Kernels
-from ..matmul.tile import memory_cycles, overlapped
+from ..matmul.tile import memory_cycles
 from .problem import SparseProblem
 from .tables import look_up_table
 
@@ -55,14 +55,18 @@ class SkinnyKernels(Kernels):
                 yield Config(kernel="skinny", tile=(_ROWS, n, math.gcd(block, 64)), split_k=waves)
 
     def cycles(self) -> float:
-        """Bound by device memory, by one SM's loads, or by one wave's trips to memory."""
+        """Device memory or one SM's loads, then a wave's trips to memory and the waves' starts.
+
+        The numbers are a fit on an H100.
+        """
         problem, target, (strips, rows) = self._problem, self._target, self._grid
         nbytes = problem.b.nbytes * rows
         loaded = nbytes * (1 + min(problem.m, _ROWS) / self._n)  # with x
         busiest = loaded / max(strips * rows, 1) * ceil_div(strips * rows, target.processors)
         trips = ceil_div(problem.longest * problem.layout.block // self._k, self._waves)
-        bounds = memory_cycles(target, nbytes), busiest / 39, 600 * trips
-        return float(overlapped(*bounds) + 20 * self._waves)
+        starts = strips * rows * self._waves / target.processors
+        streaming = max(0.5 * memory_cycles(target, nbytes), busiest / 80)
+        return float(streaming + 750 * trips + 26 * starts)
 
     def constants(self) -> Mapping[str, HostArray]:
         return {"table": look_up_table(self._problem.layout, self._problem.by_rows)}
