@@ -115,7 +115,8 @@ class HopperOutput:
         self.slowdown = 1.2 if reads and m * n > _MOST_BESIDE_READS else 1
         consumers = min(2, m // 64)
         self.threads = 128 * (consumers + 1)  # with the producer's warpgroup
-        self.buffers = (4 if m * n <= 128 * 128 else 2) if self._kind else 0
+        # For larger tiles, the bytes are worth more in the ring.
+        self.buffers = (4 if m * n <= 128 * 64 else 2) if self._kind else 0
         self.spare_bytes = consumers * self.buffers * _BUFFER_BYTES
 
     def cpp_type(self) -> str:
