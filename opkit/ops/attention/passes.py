@@ -109,9 +109,9 @@ class HopperPass:
             return
         block, narrow = form.block[roles.keys], form.head_size == 64
         # A tile of several blocks does the work of their union, which a random mask makes large.
-        heights = (64,) if block < 32 else (64, 128) if form.masked and block < 128 else (128, 64)
+        heights = [64] if block < 32 else [64, 128] if form.masked and block < 128 else [128, 64]
         if roles.keys and not narrow:  # two thread blocks overlap their tasks' ends
-            heights = tuple(sorted(heights))
+            heights.sort()
         # Wide heads gain from holding q and from long steps, if segments leave the registers.
         roomy = not narrow and form.ids is None
         for m in heights:
