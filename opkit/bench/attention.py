@@ -64,10 +64,10 @@ def _random(q: Tensor, block: tuple[int, int], density: float) -> _Case:
         mask.sum(3).int(),
         mask.byte().argsort(dim=3, descending=True, stable=True).int(),
     )
+    # Uncompiled, it needs the rule. Its kernels do not, and are slower for having one.
+    rule = None if q.is_cuda else lambda b, h, i, j: mask[b, h, i // rows, j // columns]
     whole = flex_attention.BlockMask.from_kv_blocks(
-        *(torch.zeros_like(counts), torch.zeros_like(lists), counts, lists),
-        BLOCK_SIZE=block,
-        mask_mod=lambda b, h, i, j: mask[b, h, i // rows, j // columns],
+        torch.zeros_like(counts), torch.zeros_like(lists), counts, lists, block, rule
     )
     ours = functools.partial(attention, mask=mask, block=block)
     name = f"blocks of {rows} x {columns}, density {density}"
