@@ -2,7 +2,8 @@
 //
 // A pack is `Pack` consecutive values of k, so that one wide read feeds several instructions. The
 // packs of neighbouring lines follow each other. An operand is loaded in runs of 16 bytes along its
-// fastest axis, into registers, which transpose it if that axis is its lines.
+// fastest axis, into registers, which transpose it if that axis is its lines. A SharedTile would
+// make the MFMAs wait for each load, since AMD's copies are not asynchronous.
 #pragma once
 
 #include "opkit/arch/bounded_loads.h"
@@ -46,6 +47,24 @@ struct MfmaPanel {
     constexpr uint32 kPeriod = kBankRow * kWidth;
     return offset(line + more % kPeriod, pack) + more / kPeriod * kPeriod * Pack;
   }
+
+  // Rows lines from `top` on, by Columns values of k from `left` on, for to_registers(). The
+  // panel's `start` in the stage is kept apart, so that it becomes an immediate offset too.
+  template <int Rows, int Columns>
+  struct Part {
+    using Element = T;
+    static constexpr int kRows = Rows, kColumns = Columns;
+
+    const T* stage;
+    uint32 start, top, left;
+
+    template <bool Right, class Lanes>
+    friend OPKIT_DEVICE auto fragment_at(Part part, int row, int column) {
+      const uint32 pack = (part.left + column) / Pack + Lanes::pack();
+      const uint32 line = part.top + Lanes::template line<Right>();
+      return Lanes::read(part.stage + (part.start + offset(line, row, pack)));
+    }
+  };
 
   struct Place {
     int line, k;

@@ -1,16 +1,16 @@
 // One output tile of a matmul on AMD's matrix cores. It has the interface of SimtTile.
 //
 // A thread block owns M x N outputs and a wave WaveM x WaveN of them, as repeats of a wave tile of
-// UnitM rows. An instruction with several blocks lays them side by side, 64 columns in all, and
-// broadcasts one block of A to them; it is issued once for each block of A that the wave tile has.
+// UnitM rows. A wave computes their transpose, B' A', because MfmaFragments broadcasts the right
+// operand to an instruction's blocks, and it is A that has few lines in a skinny product.
 //
 // While one slice of depth K is multiplied, the next goes from registers to LDS, and the one after
 // that is loaded. With two Stages, slices alternate between two buffers. With one, a second barrier
 // frees the buffer halfway, and twice as many thread blocks fit in LDS to fill each other's waits.
 #pragma once
 
-#include "opkit/arch/mfma.h"
 #include "opkit/matmul/mfma_panel.h"
+#include "opkit/tensor_cores.h"
 
 namespace opkit {
 
@@ -18,12 +18,10 @@ template <class Op, int M, int N, int K, int WaveM, int WaveN, int UnitM, int Pa
           bool AlongKA, bool AlongKB>
 struct MfmaTile {
   using T = typename Op::Element;
+  using Lanes = MfmaFragments<Op, UnitM, Pack>;
   static constexpr int kM = M, kN = N, kK = K;
   static constexpr int kWaves = (M / WaveM) * (N / WaveN), kThreads = kWaves * 64;
-  static constexpr int kUnitN = Op::kSize * Op::kBlocks, kIssues = UnitM / Op::kSize;
-  static constexpr int kRepeatsM = WaveM / UnitM, kRepeatsN = WaveN / kUnitN;
-  static_assert(kIssues <= lesser(2, Op::kBlocks) && Pack % Op::kPerLane == 0);
-  static_assert(K % (Pack * Op::kTeamsAlongK) == 0 && (Stages == 1 || Stages == 2));
+  static_assert(K % Lanes::kK == 0 && (Stages == 1 || Stages == 2));
 
   using PanelA = MfmaPanel<T, M, K, Pack, kThreads, AlongKA>;
   using PanelB = MfmaPanel<T, N, K, Pack, kThreads, AlongKB>;
@@ -32,7 +30,7 @@ struct MfmaTile {
   static constexpr int kSharedBytes =
       greater<int>(Stages * kStage * sizeof(T), 4 * kWaves * kStrip);
 
-  typename Op::Accumulators sum[kRepeatsM * kIssues][kRepeatsN] = {};
+  Accumulators<WaveN, WaveM, Lanes> sum = {};
   const uint32 lane = threadIdx.x % 64, wave = threadIdx.x / 64;
   const uint32 top = wave / (N / WaveN) * WaveM, left = wave % (N / WaveN) * WaveN;
 
@@ -51,7 +49,7 @@ struct MfmaTile {
     for (; steps > 0; --steps) step<false>(pipeline, next);
   }
 
-  // A lane holds parts of columns, so each wave transposes them in LDS into runs along rows.
+  // A lane holds parts of output columns, so each wave transposes them in LDS into runs along rows.
   template <class Write>
   OPKIT_DEVICE void drain(int rows, int columns, Write write) const {
     float* const strip = shared_memory<float>() + wave * kStrip;
@@ -61,15 +59,13 @@ struct MfmaTile {
     };
     __syncthreads();
     OPKIT_UNROLL
-    for (int i = 0; i < kRepeatsM * kIssues; ++i) {
+    for (int i = 0; i < WaveM / Op::kSize; ++i) {
       OPKIT_UNROLL
-      for (int j = 0; j < kRepeatsN; ++j) {
-        OPKIT_UNROLL
-        for (int s = 0; s < Op::kAccumulators; ++s) {
-          const uint32 column = j * kUnitN + Op::block(lane, s) * Op::kSize + lane % Op::kSize;
-          store_vector(strip + spread(Op::row(lane, s) * WaveN + column),
-                       Vector<float, 1>{sum[i][j][s]});
-        }
+      for (int s = 0; s < sum.kCount; ++s) {
+        if (s % sum.kStrip / Op::kAccumulators != i) continue;  // in another strip
+        const Place at = sum.place(s);
+        store_vector(strip + spread((at.column - i * Op::kSize) * WaveN + at.row),
+                     Vector<float, 1>{sum.at[s]});
       }
       __syncwarp();
       OPKIT_NO_UNROLL
@@ -83,13 +79,13 @@ struct MfmaTile {
   }
 
  private:
-  using Operand = typename Op::Operand;
-  static constexpr int kReads = K / Pack / Op::kTeamsAlongK, kOperands = Pack / Op::kPerLane;
-  static constexpr int kRepeats = kRepeatsM * kRepeatsN, kProducts = kReads * kOperands * kRepeats;
+  static constexpr int kReads = K / Lanes::kK, kPerRead = decltype(sum)::steps(Lanes::kK);
+  static constexpr int kProducts = kReads * kPerRead;
 
-  // A lane's share of a slice.
-  struct Fragments {
-    Vector<Operand, kOperands> a[kReads][kRepeatsM], b[kReads][kRepeatsN];
+  // A wave's share of a slice, in the order in which it is read and multiplied.
+  struct Operands {
+    RegisterTile<T, WaveN, Lanes::kK, Lanes> b[kReads];
+    RegisterTile<T, WaveM, Lanes::kK, Lanes, true> a[kReads];
   };
 
   // The moves of both operands.
@@ -136,10 +132,10 @@ struct MfmaTile {
     constexpr int kEarly = kProducts / 2, kLate = kProducts - kEarly;
     constexpr int kSlots = greater(kLate, Moves::kMoves);
     __syncthreads();
-    const Fragments fragments = read(shared_memory<T>() + pipeline.stage);
+    const Operands operands = read(shared_memory<T>() + pipeline.stage);
     keep_order();
     OPKIT_UNROLL
-    for (int product = 0; product < kEarly; ++product) multiply(fragments, product);
+    for (int product = 0; product < kEarly; ++product) multiply(operands, product);
     keep_order();
     if (Stages == 1) __syncthreads();
     if (Loads) pipeline.slice = next();
@@ -150,44 +146,28 @@ struct MfmaTile {
       const auto due = [&](int count) {
         return slot * count % kSlots < count ? slot * count / kSlots : -1;
       };
-      if (due(kLate) >= 0) multiply(fragments, kEarly + due(kLate));
+      if (due(kLate) >= 0) multiply(operands, kEarly + due(kLate));
       if (due(Moves::kMoves) >= 0) pipeline.template move<true, Loads>(due(Moves::kMoves));
       keep_order();
     }
     if (Loads) pipeline.complete();
   }
 
-  // Teams take whole packs, so an instruction's values of k are not consecutive. That is harmless,
-  // since A and B use the same ones.
-  OPKIT_DEVICE Fragments read(const T* stage) const {
-    const auto pack_at = [&](uint32 offset) {
-      return load_vector<kOperands>(reinterpret_cast<const Operand*>(stage + offset));
-    };
-    Fragments fragments;
+  OPKIT_DEVICE Operands read(const T* stage) const {
+    using PartA = typename PanelA::template Part<WaveM, Lanes::kK>;
+    using PartB = typename PanelB::template Part<WaveN, Lanes::kK>;
+    Operands operands;
     OPKIT_UNROLL
-    for (int r = 0; r < kReads; ++r) {
-      const uint32 pack = r * Op::kTeamsAlongK + lane / Op::kSize % Op::kTeamsAlongK;
-      OPKIT_UNROLL
-      for (int j = 0; j < kRepeatsN; ++j) {
-        fragments.b[r][j] =
-            pack_at(PanelA::kSize + PanelB::offset(left + lane % kUnitN, j * kUnitN, pack));
-      }
-      OPKIT_UNROLL
-      for (int i = 0; i < kRepeatsM; ++i) {
-        fragments.a[r][i] = pack_at(PanelA::offset(top + lane % UnitM, i * UnitM, pack));
-      }
+    for (uint32 r = 0; r < kReads; ++r) {
+      operands.b[r] = to_registers<false, Lanes>(PartB{stage, PanelA::kSize, left, r * Lanes::kK});
+      operands.a[r] = to_registers<true, Lanes>(PartA{stage, 0, top, r * Lanes::kK});
     }
-    return fragments;
+    return operands;
   }
 
-  // Consecutive products have different accumulators, so that none waits for the one before.
-  OPKIT_DEVICE void multiply(const Fragments& fragments, int product) {
-    constexpr int kCbsz = __builtin_ctz(Op::kBlocks);
-    const int r = product / kRepeats / kOperands, k = product / kRepeats % kOperands;
-    const int i = product / kRepeatsN % kRepeatsM, j = product % kRepeatsN;
-    const Operand x = fragments.a[r][i].at[k], y = fragments.b[r][j].at[k];
-    Op::template add<kCbsz, 0>(sum[i * kIssues][j], x, y);
-    if constexpr (kIssues == 2) Op::template add<kCbsz, 1>(sum[i * 2 + 1][j], x, y);
+  OPKIT_DEVICE void multiply(const Operands& operands, int product) {
+    const int r = product / kPerRead;
+    multiply_step(sum, operands.b[r], operands.a[r], product % kPerRead);
   }
 };
 

@@ -1,6 +1,7 @@
 """The public building blocks, on each lane layout."""
 
 import importlib
+import itertools
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,6 +13,7 @@ from support.grouped_checks import with_wgmma
 
 import opkit
 from opkit import Launch, Operand, Pointer
+from opkit.ops.matmul.mfma import WAVE_TILES, select
 from opkit.testing import check_operator
 
 # Each wave has 32 rows of a. Sides that are no power of two leave threads over in the loads.
@@ -90,6 +92,59 @@ def test_loads_products_maps_and_stores(backend, rng, dtype):
 @pytest.mark.parametrize("dtype", ["bfloat16", *exhaustive("float16")])
 def test_the_same_source_runs_on_mfma(rng, dtype):
     check(emulator("gfx90a"), rng, dtype)
+
+
+# One wave computes a @ b' twice: whole, and step by step. Each result leaves through `place`.
+IN_STEPS = """const SharedTile<float16, 64, 32> a{shared}, b{shared + a.kSize};
+    for (int i = t; i < 64 * 32; i += kWaveSize)
+      a.at(i / 32, i % 32) = float(i % 7), b.at(i / 32, i % 32) = float(i % 5);
+    __syncthreads();
+    Accumulators<64, 64, Lanes> whole = {}, stepped = {};
+    multiply(whole, a, b.transposed());
+    const auto left = to_registers<false, Lanes>(a);
+    const auto right = to_registers<true, Lanes>(b);
+    for (int step = 0; step < stepped.steps(32); ++step) multiply_step(stepped, left, right, step);
+    whole.map([&](float x, Place at) { return out[at.row * 64 + at.column] = x; });
+    stepped.map([&](float x, Place at) { return out[(64 + at.row) * 64 + at.column] = x; });"""
+
+
+def check_steps(backend, lanes, instruction=""):
+    prelude = f'#include "opkit/tensor_cores.h"\nusing namespace opkit;\n{instruction}'
+    body = f"using Lanes = {lanes}; __shared__ __align__(16) float16 shared[5120];\n{IN_STEPS}"
+    op = Snippet(body, 2 * 64 * 64, "float32", (1,), (backend.target.wave_size,), prelude)
+    a, b = (np.arange(64 * 32).reshape(64, 32) % period for period in (7, 5))
+    assert_array_equal(op.on_range(backend).reshape(2, 64, 64), [a @ b.T] * 2)
+
+
+def test_a_product_may_be_taken_in_steps(backend):
+    check_steps(backend, "Fragments")
+    check_steps(emulator("gfx942"), "Fragments")
+
+
+def test_a_kernel_may_pick_its_mfma(tier):
+    for (n, m), pack in tier(itertools.product(WAVE_TILES, (8, 4)), every=7):
+        instruction = select("gfx942", "float16", n, m)[0].declaration()
+        check_steps(emulator("gfx942"), f"MfmaFragments<Instruction, {n}, {pack}>", instruction)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        ("acc.store(out, 32, 32, 32)", "default lane layout"),
+        ("acc.reduce_rows<false>(fmaxf)", "default lane layout"),
+        ("acc.operand<float16>()", "default lane layout"),
+        ("multiply(acc, tile, tile)", "another dtype"),
+    ],
+)
+def test_the_limits_of_a_picked_mfma_are_compile_errors(call, message):
+    prelude = """#include "opkit/tensor_cores.h"
+        using namespace opkit;
+        OPKIT_MFMA(Op, 32x32x8f16, float16, 32, 4, 1);"""
+    body = (
+        f"Accumulators<32, 32, MfmaFragments<Op>> acc; SharedTile<bfloat16, 32, 32> tile; {call};"
+    )
+    with pytest.raises(opkit.CompileError, match=message):
+        Snippet(body, prelude=prelude).on_range(emulator("gfx942"))
 
 
 @pytest.mark.parametrize(
