@@ -6,12 +6,15 @@ Through torch's dispatcher, a product would take twice the host time.
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
 
 from .readings import products_for_graph
+
+_MANY_PRODUCTS = 32  # beside which mapping one chunk of frames for each call costs nothing
+_CHUNK_SLOTS = 2048
 
 
 def opkit_block_sparse_product(
@@ -34,6 +37,18 @@ def opkit_block_sparse_product(
     products.run(a, b, bias, mode, activation, out, signature, header)
 
 
+def _write_padded(write: Callable[[Any], None], wrapper: Any) -> None:
+    """Gives the graph's function so many locals that its frame starts a chunk with room to spare.
+
+    CPython keeps frames in chunks of 16 KiB, and maps and unmaps one for each call that crosses an
+    edge. A large graph's frame fills most of a chunk, so each of its launches might do that.
+    """
+    if not getattr(wrapper, "opkit_is_padded", False):
+        wrapper.opkit_is_padded = True
+        wrapper.writeline(f"if False: del {', '.join(f'_pad{i}' for i in range(_CHUNK_SLOTS))}")
+    write(wrapper)
+
+
 @functools.cache
 def teach(operator: Any) -> None:
     """It is for when a compile has begun, since importing Inductor takes seconds."""
@@ -44,7 +59,8 @@ def teach(operator: Any) -> None:
     dispatched = lowering.fallback_handler(operator, False)  # type: ignore[no-untyped-call]
 
     def lower(a: Any, b: Any, bias: Any, mode: str, activation: Any, *rest: Any) -> Any:
-        if virtualized.V.graph.cpp_wrapper:
+        graph: Any = virtualized.V.graph
+        if graph.cpp_wrapper:
             return dispatched(a, b, bias, mode, activation, *rest)
         *tensors, width = rest
         size: Sequence[Any] = [*a.get_size()[:-1], width]
@@ -61,6 +77,11 @@ def teach(operator: Any) -> None:
         kinds = " ".join(f"{x.get_device()} {x.get_dtype()} {len(x.get_size())}" for x in operands)
         signature = kinds, *(n for x in operands for n in x.get_size()), *layout.size
         options = {"mode": mode, "activation": activation, "signature": signature}
-        return direct.bind(inputs, layout, **options).output_node()
+        result = direct.bind(inputs, layout, **options).output_node()
+        graph.opkit_products = getattr(graph, "opkit_products", 0) + 1
+        if graph.opkit_products >= _MANY_PRODUCTS:
+            node = result.data.data
+            node.codegen = functools.partial(_write_padded, node.codegen)
+        return result
 
     lowering.register_lowering(operator, type_promotion_kind=None)(lower)

@@ -299,3 +299,13 @@ def test_inductor_calls_the_product_directly(device, dynamic):
     ours, codes = run_and_get_code(results, model, x, run)
     assert_close(ours, results(model, x, lambda x: model(x.transpose(0, 1) * 2)))
     assert [code.count("extern_kernels.opkit_block_sparse_product(") for code in codes] == [1, 2]
+
+
+@pytest.mark.exhaustive
+def test_the_frame_of_a_large_graph_starts_a_chunk(device):
+    torch.compiler.reset()
+    model = nn.Sequential(*[make(device, bias=False), nn.ZeroPad1d((0, IN - OUT))] * 20)
+    x = torch.randn(ROWS, IN, device=device)
+    ours, codes = run_and_get_code(results, model, x, torch.compile(model, fullgraph=True))
+    assert_close(ours, results(model, x))
+    assert [code.count("_pad2047") for code in codes] == [0, 1]  # 20 products, and 40
