@@ -54,7 +54,8 @@ OPKIT_DEVICE void hopper_forward(const Maps<3>& maps, const Pass<Form>& pass) {
       if (Turns) tile.pass_turn();
       finish_multiply<1>(scores), tile.release(1), weigh();
       finish_multiply(out), tile.release(!step.last());
-      softmax.rescale(out), weights = scores.template operand<T>();
+      if (softmax.needs_rescale()) softmax.rescale(out);
+      weights = scores.template operand<T>();
     }
     start_multiply(out, weights, tile.present(tile.receive_plain(), step.absent));
     finish_multiply(out), tile.release();
