@@ -14,20 +14,21 @@ namespace opkit {
 template <int Threads, int Run, class T>
 OPKIT_DEVICE void quantize_row(const T* x, float8_e4m3fn* codes, float* scale, int64 runs) {
   const auto larger = [](float a, float b) { return fmaxf(a, b); };
+  const auto read_row = [&](auto take) {
+    const auto where = [&](int64 run) { return x + run * Run; };
+    read_for_reduction<Run, 4, int64>(threadIdx.x, Threads, runs, where, take);
+  };
   float most = 0;
-  read_for_reduction<Run, 4, int64>(
-      threadIdx.x, Threads, runs, [&](int64 run) { return x + run * Run; },
-      [&](int, T value) { most = larger(most, fabsf(value)); });
+  read_row([&](int, T value) { most = larger(most, fabsf(value)); });
   const float step = larger(block_reduce<Threads>(most, larger) / 448, 0x1p-126f);
   const float inverse = 1 / step;
   if (threadIdx.x == 0) *scale = step;
-  for (int64 run = threadIdx.x; run < runs; run += Threads) {
-    const auto values = load_vector<Run>(x + run * Run);
-    Vector<float8_e4m3fn, Run> rounded;
-    OPKIT_UNROLL
-    for (int i = 0; i < Run; ++i) rounded.at[i] = float(values.at[i]) * inverse;
-    store_vector(codes + run * Run, rounded);
-  }
+  Vector<float8_e4m3fn, Run> rounded;
+  codes += threadIdx.x * Run;
+  read_row([&](int i, T value) {
+    rounded.at[i] = float(value) * inverse;
+    if (i == Run - 1) store_vector(codes, rounded), codes += Threads * Run;
+  });
 }
 
 }  // namespace opkit
