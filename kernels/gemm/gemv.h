@@ -5,13 +5,14 @@
 // axis. At the end, threads that share columns add up their accumulators in shared memory.
 #pragma once
 
+#include "opkit/arch/async_copy.h"
 #include "opkit/matmul/split_k.h"
 
 namespace opkit {
 
 // Lines x 4 values of an operand, starting at `from`. With Edge, values past `lines` and `depth`
-// are zero.
-template <int Lines>
+// are zero. What is read only Once stays out of L1.
+template <int Lines, bool Once>
 struct Patch {
   float at[Lines][4];
 
@@ -21,7 +22,8 @@ struct Patch {
     if constexpr (!Edge && Source::kAccess == kVectors && (kAlongK || Lines == 4)) {
       OPKIT_UNROLL
       for (int slow = 0; slow < Lines; ++slow) {
-        const auto run = load_vector<4>(from + slow * source.slow_stride());
+        const float* const first = from + slow * source.slow_stride();
+        const auto run = Once ? stream_in(first, 4) : load_vector<4>(first);
         OPKIT_UNROLL
         for (int i = 0; i < 4; ++i) (kAlongK ? at[slow][i] : at[i][slow]) = run.at[i];
       }
@@ -46,8 +48,8 @@ struct GemvTile {
   template <bool Edge, int Count, class A, class B>
   OPKIT_DEVICE void add(const A& a, const float*& next_a, const B& b, const float*& next_b,
                         int columns, int depth) {
-    Patch<M> from_a[Count];
-    Patch<4> from_b[Count];
+    Patch<M, false> from_a[Count];
+    Patch<4, true> from_b[Count];
     OPKIT_UNROLL
     for (int p = 0; p < Count; ++p) {
       from_a[p].template read<Edge>(a, next_a, M, depth);

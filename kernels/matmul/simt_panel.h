@@ -58,8 +58,10 @@ struct Panel {
         Source::kAccess == kVectors && !kScatters && kSame<T, float> ? 4 : 1;
     static constexpr int kFast = Source::kAlongK ? K : Lines, kSlow = Source::kAlongK ? Lines : K;
     // Eight lanes read a whole sector, and scatter it with no bank conflict.
-    static constexpr int kAcross = lesser(kFast / kWidth, Source::kAlongK ? 8 : Threads);
+    static constexpr int kRuns = kFast / kWidth;
+    static constexpr int kAcross = lesser(kRuns & -kRuns, Source::kAlongK ? 8 : Threads);
     static constexpr int kDown = Threads / kAcross;
+    static_assert(kDown >= kSlow || kSlow % kDown == 0);
 
     const int fast = threadIdx.x % kAcross * kWidth, slow = threadIdx.x / kAcross;
     Vector<Acc, 4> held[Way == kViaRegisters ? (kSlow + kDown - 1) / kDown : 1];

@@ -37,6 +37,7 @@ _WIDE_SHAPES: list[Shape] = [
     (64, 128, 16, 32, 64, 2),
     (64, 128, 16, 32, 32, 2),
     (64, 64, 16, 32, 32, 2),
+    (48, 128, 32, 48, 32, 2),
     (32, 256, 16, 32, 64, 2),
     (32, 128, 16, 32, 32, 2),
     (32, 64, 32, 16, 32, 2),
@@ -103,6 +104,8 @@ class SimtProblem(GemmProblem):
                 for count in splits(batches * ceil_div(max(m, n), columns), 4, step):
                     yield Config(sweep=(columns, step), split_k=count)
         for shape in _SHAPES:
+            if any(side == 48 and size > 64 for side, size in zip(shape, (m, n), strict=False)):
+                continue  # it pays only where one tile spans the output
             blocks = batches * ceil_div(m, shape[0]) * ceil_div(n, shape[1])
             for count in splits(blocks, _resident(shape, self.a.dtype, target), shape[2]):
                 yield Config(tile=shape[:3], warp=shape[3:5], stages=shape[5], split_k=count)

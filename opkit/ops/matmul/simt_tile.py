@@ -19,7 +19,12 @@ _BY_LINES, _VIA_REGISTERS, _UNTURNED = "kByLines", "kViaRegisters", "kUnturned"
 @functools.cache
 def _lanes_m(warp_m: int, warp_n: int) -> int:
     """The split of 32 lanes over a warp tile that leaves each the fewest values to read."""
-    return min((8, 4, 16, 2), key=lambda m: warp_m / m + warp_n * m / 32)
+
+    def reads(m: int) -> tuple[bool, float]:
+        counts = warp_m / m, warp_n * m / 32
+        return any(count > 4 and count % 4 for count in counts), sum(counts)  # in whole runs
+
+    return min((8, 4, 16, 2), key=reads)
 
 
 @dataclass
