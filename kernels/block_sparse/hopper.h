@@ -38,9 +38,8 @@ class HopperSparseTile {
   static constexpr int kSide = lesser(kDepth, 64);      // a piece's
   static constexpr int kPieces = K / kSide * Columns, kN = Columns * Block;
   static constexpr int kRecord = kPieces + 2;
-  // Small pieces leave wgmma bound by reading x, unless x waits in registers. With blocks of 16,
-  // too few of them use each value.
-  static constexpr bool kViaRegisters = Block == 32;
+  // Small pieces leave wgmma bound by reading x, unless x waits in registers.
+  static constexpr bool kViaRegisters = Block <= 32;
   // The strips of one group of wgmma. Partial sums have 64 registers.
   static constexpr int kTogether = kPromoted<How> ? lesser(kStrips, 128 / Block) : kStrips;
 

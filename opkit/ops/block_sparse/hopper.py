@@ -33,7 +33,7 @@ from .problem import SparseProblem
 from .sampled_tables import sampling
 
 _BLOCKS = (16, 32, 64, 128)
-_TILES = ((128, 256), (256, 128), (128, 128), (256, 64), (64, 128), (64, 64))
+_TILES = ((128, 256), (256, 128), (128, 192), (128, 128), (256, 64), (64, 128), (64, 64))
 _PHASE_BYTES, _SMALL_W, _L2_BYTES = 8 << 20, 16 << 20, 28 << 20  # by trial on an H100
 _START_CYCLES = 3000  # beyond those of a kernel with no pipeline to set up
 
