@@ -24,6 +24,7 @@ class Pipeline {
   static constexpr int kSlots = 16;  // of barriers
   // Four fewer, so that no barrier can turn twice while a producer warp is between its steps.
   static constexpr int kInFlight = kSlots - 4;
+  static constexpr int kBytesPerCycle = 80;  // a little more than an SM can receive
 
  public:
   static constexpr int kThreads = 128 * (Consumers + 1);
@@ -80,6 +81,8 @@ class Pipeline {
 
   // Waits until `room` is free. Its copies must then report to the barrier that is returned.
   OPKIT_DEVICE Barrier acquire(const Room& room, bool announce, uint32 note) const {
+    // The first four steps would share the SM's bandwidth and land together, so they go in turn.
+    if (room.step < 4) pause((room.address - spare - Spare) / kBytesPerCycle);
     const int clear = __popc(__ballot_sync(~0u, int(start_ + Bytes - room.end) >= 0));
     wait_until_consumed(greater(step_ - clear - 1, room.step - kInFlight));
     if (announce) this->announce(room, room.bytes, note);

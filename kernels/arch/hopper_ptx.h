@@ -17,6 +17,11 @@ OPKIT_DEVICE void prefetch_to_l2(const void* at) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(at));
 }
 
+// __nanosleep() is too coarse for a few hundred cycles.
+OPKIT_DEVICE void pause(uint32 cycles) {
+  for (const uint32 start = clock(); uint32(clock()) - start < cycles;) continue;
+}
+
 OPKIT_DEVICE void load_shared(uint32 address, uint16& bits) {
   asm volatile("ld.shared.b16 %0, [%1];" : "=h"(bits) : "r"(address));
 }
