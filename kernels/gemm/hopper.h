@@ -1,8 +1,8 @@
 // Matmul on Hopper.
 //
-// A persistent grid walks its scheduler's tiles. TMA brings both operands in pieces of at most 64 x
-// 64, and one or two warpgroups multiply, each its own rows. The two thread blocks of a cluster
-// take neighbouring rows and share the loads of B. grouped/hopper.h adds other operands and
+// A persistent grid walks its scheduler's tiles. TMA brings the operands in pieces of LinesA and
+// LinesB lines, and one or two warpgroups multiply, each its own rows. The two thread blocks of a
+// cluster take neighbouring rows and share the loads of B. grouped/hopper.h adds other operands and
 // outputs.
 #pragma once
 
@@ -52,13 +52,13 @@ struct TaskWriter : TileWriter<Strips, N, chunk_width(N), Buffers, Ragged> {
 };
 
 template <class T, Scheme How, int M, int N, int K, bool AlongKA, bool AlongKB, int Cluster,
-          int Buffers, int RingBytes, int ProducerRegisters = 40>
+          int Buffers, int RingBytes, int LinesA, int LinesB, int ProducerRegisters = 40>
 class HopperGemmTile {
   static constexpr int kConsumers = M > 64 ? 2 : 1, kStrips = M / 64 / kConsumers;
   static constexpr int kWidth = chunk_width(N), kDepth = lesser(K, 64);
   // A slab is kDepth values of k of both operands. A step has several in a row, or one a plane.
   static constexpr int kSlabs = How == kThirds ? 3 : K / kDepth;
-  static constexpr int kPieces = M / 64 + N / kWidth;  // of a slab
+  static constexpr int kPiecesA = M / LinesA, kPieces = kPiecesA + N / LinesB;  // of a slab
 
   using A = Box<M, kDepth, AlongKA>;
   using B = Box<N, kDepth, AlongKB>;
@@ -99,13 +99,13 @@ class HopperGemmTile {
   template <class OperandA, class MapB, class Work>
   OPKIT_DEVICE void produce(const OperandA& a, const MapB& b, const Work& work,
                             const TileTask<int32>& task, int warp) {
-    using PieceA = Box<64, kDepth, AlongKA>;
-    using PieceB = Box<kWidth, kDepth, AlongKB>;
+    using PieceA = Box<LinesA, kDepth, AlongKA>;
+    using PieceB = Box<LinesB, kDepth, AlongKB>;
     const int slab = threadIdx.x % 32 / kPieces, piece = threadIdx.x % 32 % kPieces;
-    const bool of_a = piece < M / 64, along_k = of_a ? AlongKA : AlongKB;
+    const bool of_a = piece < kPiecesA, along_k = of_a ? AlongKA : AlongKB;
     const OperandSteps steps = of_a ? work.a : work.b;
     const int plane = How == kThirds ? slab * steps.plane : 0;
-    const int within = of_a ? piece * 64 : M + (piece - M / 64) * kWidth;  // the slab's lines
+    const int within = of_a ? piece * LinesA : M + (piece - kPiecesA) * LinesB;  // the slab's lines
     const int line = (of_a ? task.top : task.left - M) + within + (along_k ? 0 : plane);
     const int first = task.first + (How != kThirds ? slab * kDepth : along_k ? plane : 0);
     const int layer = task.batch * steps.layer;

@@ -39,9 +39,10 @@ struct RaggedOutput : MappedOutput<Out, true> {};
 template <int Strips, int N, int Side, int Buffers, bool Ragged = false>
 class TileWriter {
   static constexpr int kWidth = chunk_width(N);  // of a piece, which has 64 rows
+  static constexpr int kBuffer = 64 * kWidth * 2, kBuffers = Buffers * 64 / kWidth;
 
  public:
-  static constexpr int kBuffer = 64 * 64 * 2, kSharedBytes = Buffers * kBuffer;
+  static constexpr int kSharedBytes = kBuffers * kBuffer;
 
   // `index` is the warpgroup's, and all warpgroups' buffers start at `shared`.
   OPKIT_DEVICE TileWriter(uint32 shared, int index)
@@ -116,7 +117,7 @@ class TileWriter {
   template <class Out, bool RowMajor, class Left>
   OPKIT_DEVICE void write_piece(const MappedOutput<Out, RowMajor>& out, const float* results,
                                 int layer, int top, Left left) {
-    if (warp_ == 0) wait_stores<Buffers - 1>();
+    if (warp_ == 0) wait_stores<kBuffers - 1>();
     const uint32 buffer = stage<typename Out::Element, RowMajor>(results);
     if (warp_ > 0) return;
     OPKIT_UNROLL
@@ -132,7 +133,7 @@ class TileWriter {
                                 Left left) {
     static_assert(Ragged && Side == 64);
     using Part = Box<64, Side, true>;
-    if (warp_ == 0) wait_stores<Buffers - 1>();
+    if (warp_ == 0) wait_stores<kBuffers - 1>();
     const uint32 buffer = stage<typename Out::Element, true>(results);
     if (top + 64 <= bottom_) {
       if (warp_ == 0 && lane_ == 0) store_box(buffer, out.map, left(0), top, 0);
@@ -175,7 +176,7 @@ class TileWriter {
   template <class T, bool RowMajor>
   OPKIT_DEVICE uint32 stage(const float* results) {
     using Part = Box<64, Side, RowMajor>;
-    const uint32 buffer = buffers_ + turn_++ % Buffers * kBuffer;
+    const uint32 buffer = buffers_ + turn_++ % kBuffers * kBuffer;
     sync_warpgroup(index_);
     OPKIT_UNROLL
     for (int n = 0; n < kWidth; n += 16) {

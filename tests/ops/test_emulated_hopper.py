@@ -64,7 +64,7 @@ def test_check_operator_passes_with_its_checking_mode():
         ("gemm/hopper.h", "wait_wgmma<1>();"),
         ("gemm/hopper.h", "finish_wgmma(acc);"),
         ("arch/hopper_pipeline.h", "full(step_).wait(uint32(step_) / kSlots % 2);"),
-        ("matmul/hopper_output.h", "if (warp_ == 0) wait_stores<Buffers - 1>();"),
+        ("matmul/hopper_output.h", "if (warp_ == 0) wait_stores<kBuffers - 1>();"),
     ],
 )
 def test_a_wait_taken_out_of_the_real_kernel_shows(monkeypatch, header, wait):

@@ -28,12 +28,15 @@ from .kernels import GemmKernels
 _TILES = (
     (256, 192, 64),
     (128, 256, 64),
+    (128, 224, 64),
     (128, 192, 64),
     (128, 160, 64),
+    (128, 144, 64),
     (128, 128, 64),
     (128, 96, 64),
     (128, 64, 64),
     (64, 128, 64),
+    (64, 96, 64),
     (64, 64, 128),
     (128, 32, 64),
     (64, 32, 128),
@@ -69,7 +72,12 @@ class HopperGemm(GemmKernels):
         )
         self._cluster = cluster = config.cluster
         self._output = hopper.HopperOutput(self.split.first_out(self.out), *config.tile[:2])
-        self._width = math.gcd(config.tile[1], 64)  # of a piece of B, and of the output
+        self._width = math.gcd(config.tile[1], 64)  # of a piece of the output
+        # Few large copies are quicker. Only along k can one be wider than a swizzled row.
+        self._lines = (
+            config.tile[0] if self.a.row_major else 64,
+            config.tile[1] // cluster if self.b.row_major else self._width,
+        )
         self._rows = ceil_div(self.grid[0], cluster)
         self._tasks = self._rows * self.grid[1] * self.layers
         self._workers = lesser(target.processors // cluster, self._tasks)
@@ -101,11 +109,15 @@ class HopperGemm(GemmKernels):
     def main_cycles(self, memory: float) -> float:
         (m, n, k), planes, cluster = self.size, self.a.planes, self._cluster
         is_cut = self._width < min(n, 64) and not self.b.row_major
-        lines = m * cluster + n * (hopper.SHORT_ROWS if is_cut else 1)
+        lines = m * cluster + n * (hopper.SHORT_ROWS * 32 / self._width if is_cut else 1)
         loaded = 2 * k * planes * lines * self._workers / self.target.processors
         tile = hopper.gemm_tile_cycles(self.size, self.steps, loaded, planes)
-        work = ceil_div(self._tasks, self._workers) * tile * self._output.slowdown
-        return float(6000 + 600 * (cluster > 1) + overlapped(work, 0.88 * memory))
+        if m * n > 128 * 256:  # its ring has three steps, and runs dry during the stores
+            tile += m * n / 26
+        turns = ceil_div(self._tasks, self._workers)
+        # In a single turn every load waits for device memory, and a cluster for its slower half.
+        start = 6000 + (cluster > 1) * (600 if turns > 1 else 3000)
+        return float(start + overlapped(turns * tile * self._output.slowdown, 0.88 * memory))
 
     def _read_once(self) -> tuple[bool, bool]:
         """Whether each operand may leave L2 at once. That slows a very long stream."""
@@ -114,7 +126,8 @@ class HopperGemm(GemmKernels):
 
     def main_source(self) -> str:
         output = self._output
-        tile = hopper.gemm_tile(self.target, self.size, self.a, self.b, self._cluster, output)
+        shape = self.size, self.a, self.b, self._cluster
+        tile = hopper.gemm_tile(self.target, *shape, output, *self._lines)
         types = {"index": cpp_type(self.index), "out": output.cpp_type(), "work": _WORK}
         return hopper.kernel_source("hopper_gemm", tile, header="gemm/hopper", **types)
 
@@ -126,8 +139,8 @@ class HopperGemm(GemmKernels):
             plane = hopper.plane_step(x) if x.planes > 1 else 0
             steps.append(Struct(*integers(np.int32, int(x.strides[0] != 0), plane, int(once))))
         arguments = (
-            hopper.tensor_map(self.a, 64, min(k, 64)),
-            hopper.tensor_map(self.b, self._width, min(k, 64)),
+            hopper.tensor_map(self.a, self._lines[0], min(k, 64)),
+            hopper.tensor_map(self.b, self._lines[1], min(k, 64)),
             self._output.argument(self.index, self._width),
             Struct(scheduler_argument(self.split.shape(np.int32), *tiles), *steps),
         )

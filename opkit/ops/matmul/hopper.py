@@ -50,7 +50,10 @@ def gemm_tile(
     output: HopperOutput,
     *more: int,
 ) -> str:
-    """The type of kernels/gemm/hopper.h for tiles of `size` (m, n, k)."""
+    """The type of kernels/gemm/hopper.h for tiles of `size` (m, n, k).
+
+    `more` starts with the lines in the boxes of A's and B's tensor maps.
+    """
     ring = ring_bytes(target, output.spare_bytes)
     shape = *size, a.row_major, b.row_major, cluster, output.buffers, ring, *more
     return cpp("HopperGemmTile", a.dtype, a.scheme, *shape)
@@ -115,8 +118,9 @@ class HopperOutput:
         self.slowdown = 1.2 if reads and m * n > _MOST_BESIDE_READS else 1
         consumers = min(2, m // 64)
         self.threads = 128 * (consumers + 1)  # with the producer's warpgroup
-        # For larger tiles, the bytes are worth more in the ring.
-        self.buffers = (4 if m * n <= 128 * 64 else 2) if self._kind else 0
+        # For larger tiles, the bytes are worth more in the ring. Of these widths, they buy a step.
+        few = 1 if m == 128 and n in (96, 144, 192) else 2
+        self.buffers = (4 if m * n <= 128 * 64 else few) if self._kind else 0
         self.spare_bytes = consumers * self.buffers * _BUFFER_BYTES
 
     def cpp_type(self) -> str:
