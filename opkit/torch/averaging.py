@@ -14,14 +14,48 @@ from torch import Tensor
 
 def rounded(average: Tensor) -> Tensor:
     """The integers that equal copies had. Where the copies differed it is -1, which is refused."""
-    nearest = average.round()
+    nearest = (average := average.as_subclass(Tensor)).round()
     return nearest.where(torch.isclose(average, nearest, rtol=1e-6, atol=0), -1).int()
 
 
+class _Term(Tensor):
+    """A term of an average, or a sum with one. It is rounded even into a plain integer tensor."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.copy_ and args[0].dtype == torch.int32 and args[1].is_floating_point():
+            return args[0].copy_(rounded(args[1]), *args[2:], **(kwargs or {}))
+        return super().__torch_function__(func, types, args, kwargs)  # type: ignore[no-untyped-call]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return self.clone()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.as_subclass(Tensor).__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
+
+
+def _inherited(name: str) -> Any:
+    """A method whose result is as safe to average as its tensor."""
+
+    def method(self: Tensor, *arguments: Any, **options: Any) -> Tensor:
+        if name == "mul" and any(isinstance(x, float) for x in arguments):
+            self = Tensor.double(self)  # in float32, a long moving average drifts
+        result: Tensor = getattr(Tensor, name)(self, *arguments, **options)
+        kind = _Term if result.is_floating_point() else _Rounding
+        if result is not self and not result.requires_grad:
+            result = result.as_subclass(kind)
+        return result
+
+    return method
+
+
 class _Rounding(Tensor):
-    """Only these members differ from a plain tensor's. Results, copies and pickles are plain."""
+    """Only these members differ from a plain tensor's. Other results, and pickles, are plain."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    clone, cpu, to, float = map(_inherited, ("clone", "cpu", "to", "float"))
+    mul = __mul__ = __rmul__ = _inherited("mul")
 
     def copy_(self, other: Any, non_blocking: bool = False) -> Tensor:
         is_average = isinstance(other, Tensor) and other.is_floating_point()
@@ -34,7 +68,7 @@ class _Rounding(Tensor):
     data = property(detach, Tensor.data.__set__)  # type: ignore[attr-defined]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        return self.clone()
+        return Tensor.clone(self)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return Tensor.detach(self).__reduce_ex__(protocol)  # type: ignore[no-untyped-call]

@@ -175,6 +175,29 @@ def test_averaging_equal_layouts_changes_nothing(device):
             assert_close(fresh.state_dict(), given)
 
 
+def from_a_file(stored):
+    torch.save(stored, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+
+def cloned(stored):
+    return {name: tensor.detach().cpu().clone() for name, tensor in stored.items()}
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+@pytest.mark.parametrize("start", [copy.deepcopy, cloned, from_a_file])
+def test_a_moving_average_of_a_copied_state_keeps_the_layout(device, start, in_place):
+    layer = BlockSparseLinear(96, 96, device=device, block=8, density=0.25)
+    average = start(layer.state_dict())
+    for _ in range(200):
+        for name, tensor in layer.state_dict().items():
+            mixed = 0.9999 * average[name] + (1 - 0.9999) * tensor.to(average[name].device)
+            average[name] = average[name].copy_(mixed) if in_place else mixed
+    for stored in average, copy.deepcopy(average), from_a_file(average):
+        (fresh := BlockSparseLinear(96, 96, device=device)).load_state_dict(stored)
+        assert fresh.layout == layer.layout
+
+
 def test_an_average_of_two_layouts_is_refused(pair, x):
     a, b = pair
     ema = swa_utils.get_ema_multi_avg_fn(0.9)
