@@ -65,6 +65,15 @@ def test_a_header_edited_with_size_and_time_kept(backend, tmp_path):
         assert_array_equal(op.on_range(backend), value)
 
 
+def test_opkits_own_headers_are_read_once(backend, monkeypatch):
+    Scale(64)(X, backend=backend)
+    backend.trim()
+    read, paths = Path.read_text, []
+    monkeypatch.setattr(Path, "read_text", lambda p, *a, **k: paths.append(p) or read(p, *a, **k))
+    assert_array_equal(Scale(32)(X[:32], backend=backend), 2 * X[:32])
+    assert not [path for path in paths if path.is_relative_to(compiler._KERNELS)]
+
+
 def test_two_classes_of_one_name(backend):
     def make(value):
         class Twin(Snippet):

@@ -26,6 +26,10 @@ from opkit import (
 )
 from opkit.cli import cache_file
 from opkit.core import planning
+from opkit.ops.grouped.gate_gradient import GateGradient
+from opkit.ops.grouped.gated import GatedGemm
+from opkit.ops.grouped.routing import SortChoices, SumRows
+from opkit.ops.reduce.quantize import QuantizeRows
 
 FLOAT8 = "float8_e4m3fn"
 LAYOUT = BlockLayout.from_mask([[1, 0, 1], [1, 0, 0]] * 8, 32)
@@ -34,6 +38,7 @@ SAMPLED = SPARSE.clone(mode="sdd")
 DENSE = XdlopsGemm(136, 72, 520)
 GROUPED = GroupedGemm(264, 72, 136, 3)
 GRADIENT = GroupedGemm(136, 72, 264, 3, ragged="k", trans_a=True)
+GATED = GatedGemm(50, 264, 128, 72, 3, keeps=True)
 QUERIES, KEYS = (TensorSpec((1, *sizes, 64), "float16") for sizes in ((4, 136), (2, 300)))
 IDS = TensorSpec((1, 136), "int32"), TensorSpec((1, 300), "int32")
 ATTENTION = BlockSparseAttention(
@@ -42,6 +47,7 @@ ATTENTION = BlockSparseAttention(
 DECODING = BlockSparseAttention(TensorSpec((1, 4, 3, 64), "float16"), KEYS)
 X, ROW = TensorSpec((37, 1000), "float32"), TensorSpec(1000, "float32")
 TURNED = TensorSpec(X.shape, "float32", (1, 37))
+EXACT = Float32SimtMatmul, XdlopsGemm, BlockSparseDot, GroupedGemm, BroadcastElementwise, Reduce
 
 # An operator, and what its config must have.
 FAMILIES = {
@@ -59,6 +65,12 @@ FAMILIES = {
     "grouped mma": (GROUPED, {"kernel": "mma"}),
     "grouped wgmma": (GROUPED, {"kernel": "wgmma", "cluster": 2}),
     "grouped wgmma along k": (GRADIENT, {"kernel": "wgmma", "cluster": 2}),
+    "gated mma": (GATED, {"kernel": "mma"}),
+    "gated wgmma": (GATED, {"kernel": "wgmma"}),
+    "gate's gradient": (GateGradient(9, 3, 72), {}),
+    "sorting choices": (SortChoices(300, 3, 7), {}),
+    "summing rows": (SumRows(40, 9, 11, 1030, weights_dtype="float32"), {}),
+    "quantizing": (QuantizeRows(3, 4104, "bfloat16"), {}),
     "mma in 8 bits": (XdlopsGemm(17, 25, 71, dtype="int8"), {"kernel": "mma"}),
     "wgmma in 8 bits": (DENSE.clone(dtype=FLOAT8), {"kernel": "wgmma", "split_k": 1}),
     "sparse wgmma in 8 bits": (SPARSE.clone(dtype=FLOAT8), {"kernel": "wgmma"}),
@@ -88,9 +100,9 @@ def configs_of(family, target):
 
 def check(cuda, rng, family):
     op, config = FAMILIES[family][0], configs_of(family, cuda.target)[0]
-    if isinstance(op, BlockSparseAttention):  # which is not exact
-        (inputs,) = op.samples(rng)
-        assert op.verify(op(*inputs, backend=cuda, config=config), *inputs)
+    if not isinstance(op, EXACT):
+        for inputs in op.samples(rng):
+            assert op.verify(op(*inputs, backend=cuda, config=config), *inputs)
         return
     *specs, _ = op.specs.values()
     hosts = [integers(rng, *spec.shape).astype(spec.dtype) for spec in specs]

@@ -206,19 +206,30 @@ def test_lines_before_heads(backend):
     assert op.verify((out, lse), q, k, v, *case.inputs[3:])
 
 
-def test_strides_past_2_to_the_31(backend):
-    case = sized(SMALL, 2, 1, 1, 20, 20, density=1)
-    arrays = [backend.to_device(x) for x in case.inputs[:-1]]
+def check_far_apart(backend, case):
+    """With each of q, k, v and the mask in turn, the second batch entry starts past 2^31."""
+    arrays = [backend.to_device(x) if np.ndim(x) else x for x in case.inputs]
     for i, host in enumerate(case.inputs[:4]):
         # Only the rows' own pages are ever touched.
-        spread = backend.empty((2, 1, 2**26 + 32, 32), host.dtype)[
-            :, :, : host.shape[2], : host.shape[3]
-        ]
+        whole = backend.empty((2, 1, 2**25 + 64, 64), host.dtype)
+        spread = whole[:, :, : host.shape[2], : host.shape[3]]
         spread.copy_from(host)
-        results = case.operator()(*arrays[:i], spread, *arrays[i + 1 :], case.scale)
-        case.check([x.numpy() for x in results])
-        del spread
+        inputs = *arrays[:i], spread, *arrays[i + 1 :]
+        results = case.operator()(*inputs)
+        given = map(backend.to_device, (case.d_out, case.d_lse))
+        gradients = case.operator(backward=True)(*inputs, *results, *given)
+        case.check([x.numpy() for x in (*results, *gradients)])
+        del whole, spread, inputs
         backend.trim()
+
+
+def test_strides_past_2_to_the_31(backend):
+    check_far_apart(backend, sized(SMALL, 2, 1, 1, 20, 20, density=1))
+
+
+@pytest.mark.exhaustive
+def test_strides_past_2_to_the_31_on_hopper(hopper):
+    check_far_apart(hopper, Case((2, 1, 1, 70, 130, 64), density=1))
 
 
 @pytest.mark.parametrize("backward", [False, True])

@@ -1,5 +1,7 @@
 """Float32SimtMatmul: every config, option and view, checked exactly."""
 
+import itertools
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -23,6 +25,13 @@ def test_every_tile(backend, tier, trans_a, trans_b):
     configs = [c for c in op.search_space(backend.target) if c.split_k == 1]
     assert {(8, 32), (128, 256), (256, 64)} <= {c.tile[:2] for c in configs}
     in_parallel(lambda config: check(op, backend, config), tier(configs, 12, start=5 * trans_a))
+
+
+@pytest.mark.parametrize("shape", [(260, 47), (44, 261)])
+def test_the_tile_of_48_lines(backend, tier, shape):
+    for trans_a, trans_b in tier([*itertools.product((False, True), repeat=2)], 4):
+        op = Float32SimtMatmul(*shape, 84, trans_a=trans_a, trans_b=trans_b)
+        check(op, backend, next(c for c in op.search_space(backend.target) if 48 in c.tile))
 
 
 def test_every_config(backend, tier):

@@ -72,14 +72,14 @@ def test_amd(kernel, tier):
 
 
 @pytest.mark.exhaustive
-def test_every_wgmma_tile(backend):
+def test_every_wgmma_config(backend):
     """The forms and the orientations take turns."""
     ops = [FORMS["m"], FORMS["k"], FORMS["m"].clone(trans_b=False)]
     backend = with_wgmma(backend)
-    for i, tile in enumerate({c.tile: 0 for c in configs(ops[0], backend, kernel="wgmma")}):
-        op = ops[i % 3].clone(m=ROWS)
-        found = configs(op, backend, kernel="wgmma", tile=tile)
-        check(op, backend, found[i % len(found)])
+    ops = [op.clone(m=ROWS) for op in ops]
+    for i, config in enumerate(configs(ops[0], backend, kernel="wgmma")):
+        op = ops[i % 3]
+        check(op if config in op.search_space(backend.target) else ops[0], backend, config)
 
 
 @pytest.mark.parametrize("ragged", ["m", *exhaustive("k")])

@@ -119,9 +119,9 @@ def hopper_cases(backend):
 
 
 @pytest.mark.exhaustive
-def test_a_sample_of_hoppers_configs():
+def test_every_hopper_config():
     backend = emulator("wgmma")
-    in_parallel(lambda case: check(case[0], backend, case[1]), [*hopper_cases(backend)][::11])
+    in_parallel(lambda case: check(case[0], backend, case[1]), hopper_cases(backend))
 
 
 @pytest.mark.usefixtures("hopper_gpu")
