@@ -175,14 +175,14 @@ class HopperSparseTile {
     for (int piece = 0; piece < kPieces; ++piece) {
       if (!(step.note >> piece & 1)) continue;
       // Starts the piece's product with kTogether strips, whose accumulators are `apart`.
-      const auto start = [&](Accumulator<How>* sums, int apart, int first_strip) {
+      const auto start = [&](Accumulator<How>* first, int apart, int first_strip) {
         begin_wgmma();
         OPKIT_UNROLL
         for (int i = 0; i < kTogether * kSide / 16; ++i) {
           const int strip = first_strip + i % kTogether, depth = i / kTogether * 16;
           const int k = piece / Columns * kSide + depth;
           const bool add = !kPromoted<How> || depth > 0;
-          auto* const to = sums + i % kTogether * apart;
+          auto* const to = first + i % kTogether * apart;
           const Descriptor from_w = w.moved(W::offset(0, depth));
           if constexpr (kViaRegisters) {
             Mma::template run<true, AlongKW>(to, held[strip][k / 16], from_w, add);

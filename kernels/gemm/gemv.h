@@ -42,7 +42,7 @@ struct GemvTile {
   static constexpr int kM = M, kN = N, kK = K;
   static constexpr int kThreads = (N / 4) * (K / 4);
 
-  Vector<float, 4> sum[M] = {};
+  Vector<float, 4> acc[M] = {};
 
   // Adds Count patches, K apart. All are read before any is used, to keep more loads in flight.
   template <bool Edge, int Count, class A, class B>
@@ -59,7 +59,7 @@ struct GemvTile {
     OPKIT_UNROLL
     for (int i = 0; i < Count * M * 16; ++i) {
       const int p = i / (M * 16), k = i / (M * 4) % 4, row = i / 4 % M, column = i % 4;
-      float& to = sum[row].at[column];
+      float& to = acc[row].at[column];
       to = fmaf(from_a[p].at[row][k], from_b[p].at[column][k], to);
     }
   }
@@ -96,7 +96,7 @@ OPKIT_DEVICE void simt_gemv(const A& a, const B& b, const Out& out,
   for (int half = kAlongK / 2; half > 0; half /= 2) {
     OPKIT_UNROLL
     for (int row = 0; row < M; ++row) {
-      if (lane_k >= half && lane_k < 2 * half) own[row * kThreads] = tile.sum[row];
+      if (lane_k >= half && lane_k < 2 * half) own[row * kThreads] = tile.acc[row];
     }
     __syncthreads();
     if (lane_k >= half) continue;
@@ -104,12 +104,12 @@ OPKIT_DEVICE void simt_gemv(const A& a, const B& b, const Out& out,
     for (int row = 0; row < M; ++row) {
       const auto other = own[row * kThreads + half * kApart];
       OPKIT_UNROLL
-      for (int i = 0; i < 4; ++i) tile.sum[row].at[i] += other.at[i];
+      for (int i = 0; i < 4; ++i) tile.acc[row].at[i] += other.at[i];
     }
   }
   if (lane_k > 0 || columns <= 0) return;
   OPKIT_UNROLL
-  for (int row = 0; row < M; ++row) out.store(task.layer, row, column, tile.sum[row], columns);
+  for (int row = 0; row < M; ++row) out.store(task.layer, row, column, tile.acc[row], columns);
 }
 
 }  // namespace opkit

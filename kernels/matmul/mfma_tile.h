@@ -30,7 +30,7 @@ struct MfmaTile {
   static constexpr int kSharedBytes =
       greater<int>(Stages * kStage * sizeof(T), 4 * kWaves * kStrip);
 
-  Accumulators<WaveN, WaveM, Lanes> sum = {};
+  Accumulators<WaveN, WaveM, Lanes> acc = {};
   const uint32 lane = threadIdx.x % 64, wave = threadIdx.x / 64;
   const uint32 top = wave / (N / WaveN) * WaveM, left = wave % (N / WaveN) * WaveN;
 
@@ -61,11 +61,11 @@ struct MfmaTile {
     OPKIT_UNROLL
     for (int i = 0; i < WaveM / Op::kSize; ++i) {
       OPKIT_UNROLL
-      for (int s = 0; s < sum.kCount; ++s) {
-        if (s % sum.kStrip / Op::kAccumulators != i) continue;  // in another strip
-        const Place at = sum.place(s);
+      for (int s = 0; s < acc.kCount; ++s) {
+        if (s % acc.kStrip / Op::kAccumulators != i) continue;  // in another strip
+        const Place at = acc.place(s);
         store_vector(strip + spread((at.column - i * Op::kSize) * WaveN + at.row),
-                     Vector<float, 1>{sum.at[s]});
+                     Vector<float, 1>{acc.at[s]});
       }
       __syncwarp();
       OPKIT_NO_UNROLL
@@ -79,7 +79,7 @@ struct MfmaTile {
   }
 
  private:
-  static constexpr int kReads = K / Lanes::kK, kPerRead = decltype(sum)::steps(Lanes::kK);
+  static constexpr int kReads = K / Lanes::kK, kPerRead = decltype(acc)::steps(Lanes::kK);
   static constexpr int kProducts = kReads * kPerRead;
 
   // A wave's share of a slice, in the order in which it is read and multiplied.
@@ -167,7 +167,7 @@ struct MfmaTile {
 
   OPKIT_DEVICE void multiply(const Operands& operands, int product) {
     const int r = product / kPerRead;
-    multiply_step(sum, operands.b[r], operands.a[r], product % kPerRead);
+    multiply_step(acc, operands.b[r], operands.a[r], product % kPerRead);
   }
 };
 

@@ -45,7 +45,7 @@ struct MmaTile {
   static constexpr int kPlanes = planes(How), kPlane = PanelA::kSize + PanelB::kSize;
   static constexpr int kStage = kPlanes * kPlane, kSharedBytes = 2 * Stages * kStage;
 
-  Accumulators<WarpM, WarpN> sum = {}, others = {};  // see join_thirds()
+  Accumulators<WarpM, WarpN> acc = {}, others = {};  // see join_thirds()
   const int top = threadIdx.x / 32 / (N / WarpN) * WarpM;
   const int left = threadIdx.x / 32 % (N / WarpN) * WarpN;
 
@@ -70,15 +70,15 @@ struct MmaTile {
   template <class Write>
   OPKIT_DEVICE void drain(int rows, int columns, Write write) const {
     const auto total = [&](int i) {
-      const float value = kPlanes > 1 ? join_thirds(sum.at[i], others.at[i]) : sum.at[i];
+      const float value = kPlanes > 1 ? join_thirds(acc.at[i], others.at[i]) : acc.at[i];
       return __builtin_bit_cast(Accumulator<How>, value);
     };
     OPKIT_UNROLL
-    for (int slot = 0; slot < sum.kSlots; ++slot) {
+    for (int slot = 0; slot < acc.kSlots; ++slot) {
       OPKIT_UNROLL
       for (int j = 0; j < WarpN / 8; ++j) {
-        const int i = slot / 2 * sum.kStrip + 4 * j + slot % 2 * 2;
-        const int r = top + sum.place(i).row, c = left + sum.place(i).column;
+        const int i = slot / 2 * acc.kStrip + 4 * j + slot % 2 * 2;
+        const int r = top + acc.place(i).row, c = left + acc.place(i).column;
         if (r < rows && c < columns)
           write(r, c, Vector<Accumulator<How>, 2>{total(i), total(i + 1)}, columns - c);
       }
@@ -99,7 +99,7 @@ struct MmaTile {
         read<false>(from_a, a, i, k);
         OPKIT_UNROLL
         for (int j = 0; j < WarpN; j += 16)
-          add(sum.fragment(i, j), others.fragment(i, j), from_a, from_b[j / 16]);
+          add(acc.fragment(i, j), others.fragment(i, j), from_a, from_b[j / 16]);
       }
     }
   }
@@ -111,7 +111,7 @@ struct MmaTile {
       planes[i] = fragment_at<Right>(Lines{first.data + i * kPlane}, line, k);
   }
 
-  OPKIT_DEVICE static void add(float* sum, float* others, const Fragment* a, const Fragment* b) {
+  OPKIT_DEVICE static void add(float* acc, float* others, const Fragment* a, const Fragment* b) {
     if constexpr (How == kThirds || kPromoted<How>) {
       float leading[Fragments::kValues] = {};
       Fragments::multiply<T, How>(leading, a[0], b[0]);
@@ -120,9 +120,9 @@ struct MmaTile {
         if (i / 3 + i % 3 < kPlanes) Fragments::multiply<T>(others, a[i / 3], b[i % 3]);
       }
       OPKIT_UNROLL
-      for (int i = 0; i < Fragments::kValues; ++i) sum[i] += leading[i];
+      for (int i = 0; i < Fragments::kValues; ++i) acc[i] += leading[i];
     } else {
-      Fragments::multiply<T, How>(sum, a[0], b[0]);
+      Fragments::multiply<T, How>(acc, a[0], b[0]);
     }
   }
 };

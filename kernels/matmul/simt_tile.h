@@ -29,7 +29,7 @@ struct SimtTile {
   static constexpr int kSharedBytes =
       sizeof(Acc) * greater(Stages * kStage, kThreads* PanelA::kRun* kColumns);
 
-  Acc sum[kRows][kColumns] = {};
+  Acc acc[kRows][kColumns] = {};
   int row, column;  // this thread's first, within the tile
 
   // Lanes go in 2 x 2 squares: a 16-byte read costs half when neighbouring lanes share it.
@@ -119,7 +119,7 @@ struct SimtTile {
     for (int top = 0; top < kRows; top += kHeight) {
       OPKIT_UNROLL
       for (int i = 0; i < kHeight * kColumns; ++i) {
-        own[i * kThreads] = sum[top + i / kColumns][i % kColumns];
+        own[i * kThreads] = acc[top + i / kColumns][i % kColumns];
       }
       OPKIT_NO_UNROLL
       for (uint32 i = 0; i < kHeight * kColumns; i += kRun) {
@@ -148,7 +148,7 @@ struct SimtTile {
       for (int step = 0; step < kInner; ++step) {
         const int inner = outer % 2 ? kInner - 1 - step : step;
         const int i = kByRows ? outer : inner, j = kByRows ? inner : outer;
-        sum[i][j] = multiply_add(a[i], b[j], sum[i][j]);
+        acc[i][j] = multiply_add(a[i], b[j], acc[i][j]);
       }
     }
   }
@@ -160,9 +160,9 @@ struct SimtTile {
     OPKIT_UNROLL
     for (int at = 0; at < kRows * kColumns; at += 2) {
       const int i = at / kColumns, j = at % kColumns;
-      const Pair old = {sum[i][j], sum[i][j + 1]};
+      const Pair old = {acc[i][j], acc[i][j + 1]};
       const Pair added = __builtin_elementwise_fma(Pair(a[i]), Pair{b[j], b[j + 1]}, old);
-      sum[i][j] = added.x, sum[i][j + 1] = added.y;
+      acc[i][j] = added.x, acc[i][j + 1] = added.y;
     }
   }
 #endif

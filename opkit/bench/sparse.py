@@ -113,7 +113,7 @@ def modes(
     w, first = layout.unpack(values), BlockSparseDot(size, layout, transpose=True, dtype="bfloat16")
     config = harness.config(first)
     beside = {"forward": first.bind(x, values, out=torch.empty_like(x), config=config)}
-    for case, mode, transpose, inputs, factors in (
+    for case, mode, transpose, inputs, operands in (
         ("x @ W", "dds", False, (x, values), (x, w)),
         ("x @ W.T, column-major", "dds", True, (x.T, values), (x.T, w.T)),
         ("W @ x", "dsd", False, (values, x), (w, x)),
@@ -122,12 +122,12 @@ def modes(
         ("blocks of y @ x", "sdd", False, (y, x), (y, x)),
         ("blocks of y @ x.T", "sdd", False, (y, x.T), (y, x.T)),
     ):
-        expected = torch.mm(*factors)
+        expected = torch.mm(*operands)
         if mode == "sdd":
             expected = layout.pack(expected, drop=True)
         elif "column-major" in case:
             expected = expected.T.contiguous().T
         op = first.clone(mode=mode, transpose=transpose)
-        others = beside | {"dense": _dense(*factors)}
+        others = beside | {"dense": _dense(*operands)}
         row = harness.contest(case, op, inputs, expected, {}, "matrix", beside=others)
         yield row | {"share_of_forward_rate": row["peers_us"]["forward"] / row["opkit_us"]}

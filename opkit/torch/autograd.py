@@ -64,11 +64,11 @@ def check_input(input: Tensor, values: Tensor, in_features: int) -> None:
 
 
 def save(ctx: Any, a: Tensor, b: Tensor, rectified: Any) -> None:
-    """What `factors` needs. `rectified` is the result of a product with relu."""
+    """What `gradient_operands` needs. `rectified` is the result of a product with relu."""
     ctx.save_for_backward(a if b.requires_grad else None, b if a.requires_grad else None, rectified)
 
 
-def factors(ctx: Any, grad: Tensor, mode: str) -> tuple[Tensor, Any, Any]:
+def gradient_operands(ctx: Any, grad: Tensor, mode: str) -> tuple[Tensor, Any, Any]:
     """The gradient before the activation, and the products that give those of `a` and `b`."""
     a, b, rectified = ctx.saved_tensors
     if grad.layout is not strided or grad.is_neg():
@@ -133,7 +133,7 @@ class _Traced(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        grad, *terms = factors(ctx, grad, ctx.mode)
+        grad, *terms = gradient_operands(ctx, grad, ctx.mode)
         needs = ctx.needs_input_grad
         grads = [
             _operator(*term, *ctx.tensors, width) if needed else None
@@ -189,7 +189,7 @@ class _SparseProduct(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         mode, _, source = ctx.how
-        grad, for_a, for_b = factors(ctx, grad, mode)
+        grad, for_a, for_b = gradient_operands(ctx, grad, mode)
         needs_a, needs_b, needs_bias, _ = ctx.needs_input_grad
         run: Any = source[0].run
         if is_grad_enabled() or type(grad) is not Tensor or _len_torch_dispatch_stack():

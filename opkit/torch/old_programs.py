@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..backends.common.errors import ArgumentError
-from .autograd import factors, save
+from .autograd import gradient_operands, save
 from .product_plans import FUSED_WITH_GRAD
 from .products import products_named
 
@@ -37,7 +37,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     if ctx.activation not in FUSED_WITH_GRAD:
         raise ArgumentError(f"this program has no gradient for {ctx.activation}; export it again")
-    grad, *terms = factors(ctx, grad, ctx.mode)
+    grad, *terms = gradient_operands(ctx, grad, ctx.mode)
     needs, key = ctx.needs_input_grad, ctx.products.layout.digest
     grads = [
         _product(a, b, None, key, mode, None) if needed else None

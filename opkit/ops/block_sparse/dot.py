@@ -59,9 +59,9 @@ class BlockSparseDot(FamilyOperator, Fusing):
     | "dsd" | `op(values, x)` | `W @ x`, x has m columns               | `W.T @ x`        |
     | "sdd" | `op(a, b)`      | W's blocks of `a @ b`, of inner size m | refused          |
 
-    `values` is `layout.pack(W)`. Absent blocks are skipped, not multiplied by zero. Sums are in
-    float32, float64 or int32. `out_dtype` is by default `dtype`, or for 8 bits that of the sums.
-    A dense result goes through `epilogue(sum, *extras)`; the extras follow in a call, and
+    `values` is `layout.pack(W)`. Absent blocks are skipped, not multiplied by zero. Accumulators
+    are float32, float64 or int32. `out_dtype` is by default `dtype`, or for 8 bits theirs.
+    A dense result goes through `epilogue(acc, *extras)`; the extras follow in a call, and
     broadcast against it.
     """
 

@@ -30,7 +30,7 @@ def overlapped(*times: Any) -> Any:
 
 
 def in_waves(target: Target, blocks: int, resident: int, wave: Callable[[int], float]) -> float:
-    """The busiest processor's time, given that of so many blocks running on it together."""
+    """The busiest SM's time, given that of so many blocks running on it together."""
     full, rest = divmod(ceil_div(blocks, target.processors), resident)
     return (full and full * wave(resident)) + (rest and wave(rest))
 
@@ -86,7 +86,7 @@ class Tile(ABC):
         """An estimate of the time for `blocks` blocks of `steps` slices each."""
 
     def resident(self, target: Target) -> int:
-        """How many blocks a processor holds at once; 0 if the tile does not fit."""
+        """How many thread blocks an SM holds at once; 0 if the tile does not fit."""
         shared, registers = self.shared_bytes, self.registers
         if (
             shared > target.shared_bytes_per_block
@@ -94,7 +94,7 @@ class Tile(ABC):
             or self.threads > target.threads_per_block
         ):
             return 0
-        # Each of a processor's four schedulers has a quarter of the registers, for whole waves.
+        # Each of an SM's four schedulers has a quarter of the registers, for whole waves.
         lanes = target.wave_size
         waves = target.registers_per_processor // 4 // (lanes * ceil_div(registers, 8) * 8) * 4
         # NVIDIA's driver takes some shared memory for each block.
@@ -110,7 +110,7 @@ class Tile(ABC):
         return index is np.int64 or any(x.access_class[1] == "kStrided" for x in (self.a, self.b))
 
     def launch_bound(self, target: Target, index: Index) -> int:
-        """The blocks among which the compiler must share a processor's registers."""
+        """The blocks among which the compiler must share an SM's registers."""
         resident = self.resident(target)
         return max(1, resident // 2) if self.has_wide_addresses(index) else resident
 

@@ -31,7 +31,7 @@ RightOperand = Callable[[HostArray, int], HostArray]
 """Multiplies a few float64 rows by the right operand, with its elements raised to a power."""
 
 Epilogue = Callable[..., HostArray]
-"""A function of sums and extra operands, with the keyword `precise`."""
+"""A function of accumulators and extra operands, with the keyword `precise`."""
 
 
 def product_samples(op: Operator, depth: int, rng: np.random.Generator) -> list[list[HostArray]]:
