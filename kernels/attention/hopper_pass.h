@@ -79,8 +79,12 @@ class HopperPass {
     if (room.step % 4 != index_) return;
     const int lane = threadIdx.x % 32, part = lane % kParts, chunk = lane / kParts;
     const Barrier arrived = pipe_.acquire(room, false, 0);
-    if (First == 0 && step.flags & kCut && lane < kParts) *word(room.step) = step.word;
-    __syncwarp();
+    // The lane that announces writes them, since racecheck misses an order that runs through two.
+    OPKIT_UNROLL
+    for (int i = 0; First == 0 && step.flags & kCut && i < kParts; ++i) {
+      const uint32 its = step.word_of(i);
+      if (lane == 0) word(room.step)[i] = its;
+    }
     pipe_.announce(room, room.bytes, step.flags | last * kLast);
     const int start = Step::start(step.word),
               head = Keys ? step.head : pass_.group.quotient(step.head);
