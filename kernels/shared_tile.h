@@ -6,6 +6,7 @@
 namespace opkit {
 
 // In place of a pitch: rows of 64 values, whose 16-byte pieces are shuffled as wgmma reads them.
+// A negative pitch, a multiple of 64, gives longer rows that are shuffled alike.
 constexpr int kSwizzled = 0;
 
 // A view of Rows x Columns values. The default pitch puts eight neighbouring rows into different
@@ -14,9 +15,10 @@ constexpr int kSwizzled = 0;
 template <class T, int Rows, int Columns, int Pitch = Columns + 8, bool Transposed = false>
 struct SharedTile {
   static_assert(sizeof(T) == 2 && Rows % 8 == 0 && Columns % 8 == 0);
-  static_assert(Pitch || (Transposed ? Rows : Columns) == 64, "a swizzled row stays whole");
   using Element = T;
-  static constexpr int kRows = Rows, kColumns = Columns, kPitch = Pitch ? Pitch : 64;
+  static constexpr int kRows = Rows, kColumns = Columns;
+  static constexpr int kPitch = Pitch ? greater(Pitch, -Pitch) : 64;
+  static_assert(Pitch > 0 || (Transposed ? Rows : Columns) == kPitch, "a swizzled row stays whole");
   static constexpr bool kTransposed = Transposed;
   static constexpr int kSize = (Transposed ? Columns : Rows) * kPitch;  // in values
 
@@ -24,7 +26,7 @@ struct SharedTile {
 
   OPKIT_DEVICE T& at(int row, int column) const {
     const int slow = Transposed ? column : row, fast = Transposed ? row : column;
-    return data[slow * kPitch + (Pitch ? fast : fast ^ (slow & 7) * 8)];
+    return data[slow * kPitch + (Pitch > 0 ? fast : fast ^ (slow & 7) * 8)];
   }
 
   template <int PartRows, int PartColumns = Columns>
@@ -57,7 +59,7 @@ struct SharedTile {
   template <int Threads>
   struct Runs {
     static constexpr int kAcross = Columns / 8, kDown = Threads / kAcross;
-    static_assert(!Transposed && kDown > 0 && (Pitch || kDown % 8 == 0));
+    static_assert(!Transposed && kDown > 0);
 
     OPKIT_DEVICE static int row() { return threadIdx.x / kAcross; }
     OPKIT_DEVICE static int column() { return threadIdx.x % kAcross * 8; }
@@ -73,7 +75,9 @@ struct SharedTile {
       OPKIT_UNROLL
       for (int row = 0; row < Rows; row += kDown) {
         if (row > 0 && row + kDown > Rows && top + row >= Rows) break;
-        copy_async<16>(first + row * kPitch, source(row, row < below), row < below ? bytes : 0);
+        T* const to =
+            Pitch > 0 || row % 8 == 0 ? first : &at(top + row % 8, column) - row % 8 * kPitch;
+        copy_async<16>(to + row * kPitch, source(row, row < below), row < below ? bytes : 0);
       }
     };
     // A copy that may be cut short takes several times the instructions.
