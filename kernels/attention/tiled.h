@@ -14,9 +14,11 @@ struct TiledPass {
   using T = typename Form::Element;
   using Walker = Walk<Form, Keys, M, N>;
   using Step = typename Walker::Step;
-  // cp.async fills rows faster if they start on a cache line, as padded ones do not.
-  static constexpr int kPitch =
-      kWaveSize == 32 && Width % 64 == 0 && Width <= 128 ? -Width : Width + 8;
+  // cp.async into padded rows costs half as much again in traffic from L2. A swizzle costs address
+  // arithmetic, which is more than a narrow head's backward pass gains.
+  static constexpr bool kSwizzles =
+      kWaveSize == 32 && (Width == 128 || (Width == 64 && Owned == 1));
+  static constexpr int kPitch = kSwizzles ? -Width : Width + 8;
   using Own = SharedTile<T, M, Width, kPitch>;
   using Other = SharedTile<T, N, Width, kPitch>;
   static constexpr int kThreads = M / WaveM * kWaveSize, kUnit = Walker::kUnit;
@@ -91,14 +93,9 @@ OPKIT_DEVICE void tiled_forward(const Pass<Form>& pass) {
   const TiledPass<Form, false, 1, M, N, WaveM, Width> tile = {pass};
   Softmax<Form, WaveM> softmax(pass, tile.task, tile.row);
   Accumulators<WaveM, Width> out = {};
-  // Short steps are bound by shared memory, so q stays in registers if there is room.
-  constexpr bool kHolds = N <= 32 && WaveM * Width <= 16 * 128 && !Splits;
-  RegisterTile<typename Form::Element, WaveM, Width> q;
-  bool is_first = true;
   tile.stream(Splits ? pass.splits : 1, [&](const auto& step, auto k, auto v, const float*) {
     Accumulators<WaveM, N> scores = {};
-    if (kHolds && is_first) q = to_registers(tile.own(0)), is_first = false;
-    kHolds ? multiply(scores, q, k.transposed()) : multiply(scores, tile.own(0), k.transposed());
+    multiply(scores, tile.own(0), k.transposed());
     softmax.weigh(scores, step);
     if (softmax.needs_rescale()) softmax.rescale(out);
     multiply(out, scores.template operand<typename Form::Element>(), v);
