@@ -127,7 +127,7 @@ class HopperGemm(GemmKernels):
     def main_source(self) -> str:
         output = self._output
         shape = self.size, self.a, self.b, self._cluster
-        tile = hopper.gemm_tile(self.target, *shape, output, *self._lines)
+        tile = hopper.gemm_tile(self.target, *shape, output, self._lines)
         types = {"index": cpp_type(self.index), "out": output.cpp_type(), "work": _WORK}
         return hopper.kernel_source("hopper_gemm", tile, header="gemm/hopper", **types)
 

@@ -99,7 +99,7 @@ class HopperGrouped(GroupedKernels):
         parts = self.size, self.a, self.b, self.cluster, self._output
         return hopper.kernel_source(
             "grouped_gemm",
-            hopper.gemm_tile(self.target, *parts, _BOX, _BOX, *registers),
+            hopper.gemm_tile(self.target, *parts, (_BOX, _BOX), *registers),
             header="grouped/hopper",
             index=cpp_type(self.index),
             a=a,

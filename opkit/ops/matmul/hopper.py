@@ -48,14 +48,15 @@ def gemm_tile(
     b: Matrix,
     cluster: int,
     output: HopperOutput,
+    lines: tuple[int, int],
     *more: int,
 ) -> str:
     """The type of kernels/gemm/hopper.h for tiles of `size` (m, n, k).
 
-    `more` starts with the lines in the boxes of A's and B's tensor maps.
+    `lines` are those in the boxes of A's and B's tensor maps.
     """
     ring = ring_bytes(target, output.spare_bytes)
-    shape = *size, a.row_major, b.row_major, cluster, output.buffers, ring, *more
+    shape = *size, a.row_major, b.row_major, cluster, output.buffers, ring, *lines, *more
     return cpp("HopperGemmTile", a.dtype, a.scheme, *shape)
 
 
