@@ -17,7 +17,7 @@ from torch.autograd import forward_ad
 
 from ..backends.common.errors import ArgumentError, ArgumentTypeError
 from . import inductor
-from .averaging import plain
+from .buffers import plain
 from .product_plans import FUSED_WITH_GRAD
 from .products import Products
 from .readings import products_for_graph

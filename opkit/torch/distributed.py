@@ -13,7 +13,7 @@ from torch._compile import _disable_dynamo
 from torch.nn.parallel import DistributedDataParallel
 
 from ..backends.common.errors import ArgumentError
-from .averaging import is_guarded
+from .buffers import is_watched
 
 
 def keep_versions_under_ddp() -> None:
@@ -28,7 +28,7 @@ def keep_versions_under_ddp() -> None:
 @_disable_dynamo
 def _sync_buffers(ddp: Any) -> None:
     ddp._assign_modules_buffers()
-    ours = tuple(filter(is_guarded, ddp.modules_buffers))
+    ours = tuple(filter(is_watched, ddp.modules_buffers))
     with torch.autograd.grad_mode._unsafe_preserve_version_counter(ours):
         type(ddp)._sync_buffers(ddp)
 

@@ -15,7 +15,7 @@ from torch.compiler import is_dynamo_compiling
 from ..backends.common.errors import ArgumentError, ArgumentTypeError, prefixed
 from ..backends.common.numbers import as_integer, ceil_div
 from ..sparsity.layout import BlockLayout, as_block, as_density
-from . import distributed, float8, pretrained, readings, state
+from . import distributed, float8, old_states, pretrained, readings, state
 from .autograd import (
     DTYPES,
     PLAIN,
@@ -26,8 +26,8 @@ from .autograd import (
     eager_linear,
     traced_linear,
 )
-from .averaging import guarded, is_guarded
 from .blocks import choose_layout, gather, lines_of
+from .buffers import is_watched, watched
 from .product_plans import ACTIVATIONS
 from .products import Products, products_of
 
@@ -276,7 +276,7 @@ class BlockSparseLinear(nn.Module):
     def _tensors(self) -> list[Tensor]:
         """The layout's buffers. A loader may have put other tensors in their place."""
         buffers: dict[str, Any] = self._buffers
-        buffers.update({name: guarded(buffers[name]) for name in state.NAMES})
+        buffers.update({name: watched(buffers[name]) for name in state.NAMES})
         return [buffers[name] for name in state.NAMES]
 
     def _look(self, values: Tensor) -> Source:
@@ -365,6 +365,7 @@ class BlockSparseLinear(nn.Module):
             # A collective, NumPy or a raw pointer may write into the state, and no counter moves.
             readings.doubt(tensors)
             self._seen = _UNSEEN
+        old_states.patch_loaders()
         super()._save_to_state_dict(*arguments)
 
     def _load_from_state_dict(self, entries: dict[str, Any], prefix: str, *rest: Any) -> None:
@@ -377,11 +378,12 @@ class BlockSparseLinear(nn.Module):
                 self._check_format(is_float8, values, entries.get(prefix + "scales"))
             if layout is not None:
                 self._make_room(layout, values, is_float8)
-        if rest[0].get("assign_to_params_buffers") and isinstance(values, Tensor):
+        if assigns := rest[0].get("assign_to_params_buffers") and isinstance(values, Tensor):
             # The layout follows the values to their device, in tensors that no one else holds.
             self._adopt(self._last.layout if has_layout else self.layout, values.device)
-            if has_layout:
-                entries = entries | {prefix + name: self._buffers[name] for name in state.NAMES}
+        if layout is not None:  # the state's own tensors may be of format 1, or an average
+            tensors = self._tensors() if assigns else state.tensors_of(layout, "cpu", is_float8)
+            entries = entries | {prefix + k: t for k, t in zip(state.NAMES, tensors, strict=True)}
         super()._load_from_state_dict(entries, prefix, *rest)
         if self._wide_dtype is not None and self.bias is not None:
             self._wide_dtype = self.bias.dtype  # which `assign` may have changed
@@ -405,14 +407,14 @@ class BlockSparseLinear(nn.Module):
             self._require_convertible()
             scales = self.values.new_empty(self.out_features, dtype=torch.float32)
             self._become_float8(torch.empty_like(self.values, dtype=float8.FLOAT8), scales)
-        sizes = [tuple(tensor.shape) for tensor in (self.indptr, self.indices)]
-        if layout != self._last.layout or sizes != [layout.indptr.shape, layout.indices.shape]:
+        forms = [(t.shape, t.dtype) for t in state.tensors_of(layout, "meta", is_float8)]
+        if layout != self._last.layout or forms != [(t.shape, t.dtype) for t in self._tensors()]:
             is_sharded = distributed.mesh_of(self.values) is not None
             self._set_layout(layout, values if is_sharded else self.values.new_zeros(values.shape))
 
 
 def _have_data(tensors: list[Tensor]) -> bool:
-    return any(is_guarded(tensor) and not tensor.is_meta for tensor in tensors)
+    return any(is_watched(tensor) and not tensor.is_meta for tensor in tensors)
 
 
 def _uncast(fn: Any, kept: tuple[Tensor, ...], tensor: Tensor) -> Tensor:

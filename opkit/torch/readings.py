@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ..backends.common.errors import ArgumentError, ArgumentTypeError
 from . import distributed, state
-from .averaging import is_guarded
+from .buffers import is_watched
 from .products import Products, products_of
 
 
@@ -77,8 +77,7 @@ def products_in(tensors: Sequence[Tensor], *, for_call: bool) -> Products:
             products = products_of(state.layout_in(tensors))
     except (ArgumentError, ArgumentTypeError) as error:
         raise type(error)(
-            f"a BlockSparseLinear's buffers hold no layout: {error}. A damaged checkpoint, or an "
-            "average of different layouts, may have been written into them"
+            f"a BlockSparseLinear's buffers hold no layout: {error}. Load a sound state"
         ) from None
     remember(tensors, products, for_call)
     distributed.keep_versions_under_ddp()
@@ -97,6 +96,6 @@ def products_for_graph(header: Tensor, indptr: Tensor, indices: Tensor) -> Produ
             products: Products = reading.products
             return products
     products = products_in(tensors := (header, indptr, indices), for_call=True)
-    if all(map(is_guarded, tensors)):  # which have versions, and whose copies drop attributes
+    if all(map(is_watched, tensors)):  # which have versions, and whose copies drop attributes
         vars(header)["_last_reading"] = indptr, indices, _readings[_identify(tensors)[0]]
     return products

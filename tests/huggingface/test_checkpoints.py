@@ -8,6 +8,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 from support import run_python
+from support.states import header, in_format_1
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
@@ -175,10 +176,10 @@ def test_without_register_loading_raises_and_load_state_dict_works(tmp_path):
 @pytest.mark.parametrize(
     ("name", "change", "message"),
     [
-        ("indices", lambda t: t + 9, "indices: expected values below 2"),
+        ("indices", lambda t: t + 9, "indices: it is damaged"),
         ("indices", None, "indices: expected a tensor"),
-        ("header", lambda t: t + torch.tensor([1, 0, 0, 0]), "format 2"),
-        ("header", lambda t: t - torch.tensor([0, 0, 1, 0]), r"shape \(24, 16\), got \(24, 15\)"),
+        ("header", lambda t: t * 2, "format 4"),
+        ("header", lambda t: header(24, 15, 8), r"shape \(24, 16\), got \(24, 15\)"),
         ("header", None, "incomplete"),
         ("values", None, "incomplete"),
         ("values", lambda t: t[1:], r"expected shape \(3, 8, 8\), got \(2, 8, 8\)"),
@@ -192,6 +193,18 @@ def test_a_damaged_checkpoint_is_refused(saved, tmp_path, name, change, message)
     save_file(state | ({key: change(entry)} if change else {}), file, {"format": "pt"})
     with pytest.raises(opkit.OpkitError, match=f"cannot load {UP}.*{message}"):
         AutoModelForCausalLM.from_pretrained(tmp_path, ignore_mismatched_sizes=True)
+
+
+@pytest.mark.parametrize("place", ["cpu", "disk"])
+def test_a_checkpoint_in_format_1(saved, tmp_path, place):
+    save_file(in_format_1(saved), tmp_path / "model.safetensors", {"format": "pt"})
+    names = "lm_head", *(f"transformer.{name}" for name in ("wte", "wpe", "ln_f", "h.1"))
+    places = dict.fromkeys(names, "cpu") | {"transformer.h.0": place}
+    loaded = AutoModelForCausalLM.from_pretrained(
+        tmp_path, device_map=places, offload_folder=tmp_path / "offload"
+    )
+    assert layouts(loaded) == layouts(saved)
+    assert_close(logits(loaded), logits(saved))
 
 
 def test_a_fused_activation_is_never_dropped(tmp_path):

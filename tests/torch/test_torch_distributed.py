@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from support import output_of, start_python
+from support.states import in_format_1
 from torch import distributed, nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
 from torch.distributed.fsdp import fully_shard
@@ -79,6 +80,17 @@ def case_fsdp_trains_and_loads(rank, folder):
     check_step(model, layer, make(2), rank)
     with pytest.raises(opkit.OpkitError, match="before fully_shard"):
         model.load_state_dict(shard(make(1, 1.0)).state_dict())
+    check_step(model, layer, make(2), rank)
+
+
+def case_fsdp_loads_format_1(rank, folder):
+    model = shard(layer := make(2))
+    dcp.save(in_format_1(nn.Sequential(make(1))), checkpoint_id=folder / "old")
+    dcp.load(model.state_dict(), checkpoint_id=folder / "old")
+    check_step(model, layer, make(1), rank)
+    whole = in_format_1(nn.Sequential(make(2))) if rank == 0 else {}
+    options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+    set_model_state_dict(model, whole, options=options)
     check_step(model, layer, make(2), rank)
 
 

@@ -6,6 +6,7 @@ import pickle
 
 import pytest
 import torch
+from support.states import bits, header
 from torch import nn
 from torch._inductor.utils import run_and_get_code
 from torch.nn.utils import prune
@@ -224,17 +225,37 @@ def format_1():
     }
 
 
-def test_format_1_is_read_and_written():
+def format_2():
+    layout = {"header": header(4, 3, 2), "indptr": bits([0, 1, 2]), "indices": bits([1, 0], 2)}
+    return format_1() | layout
+
+
+@pytest.mark.parametrize("assign", [False, True])
+@pytest.mark.parametrize("stored", [format_1, format_2])
+def test_both_formats_are_read_and_the_second_is_written(stored, assign):
     layer = BlockSparseLinear(3, 4)
-    layer.load_state_dict(format_1())
+    layer.load_state_dict(stored(), assign=assign)
     assert layer.to_dense().weight.tolist() == [[0, 0, 0], [0, 0, 2], [4, 5, 0], [6, 7, 0]]
-    assert_close(dict(layer.state_dict()), format_1())
+    assert_close(dict(layer.state_dict()), format_2())
+
+
+@pytest.mark.parametrize("name", ["header", "indptr", "indices"])
+def test_any_flipped_entry_of_a_layout_is_refused(name):
+    layer = BlockSparseLinear(3, 4)
+    before = copy.deepcopy(layer.state_dict())
+    for place in range(format_2()[name].numel()):
+        (state := format_2())[name].view(-1)[place] ^= 1
+        with pytest.raises(opkit.OpkitError, match="cannot load BlockSparseLinear"):
+            layer.load_state_dict(state)
+    assert_close(layer.state_dict(), before)
 
 
 @pytest.mark.parametrize(
     ("name", "entry", "message"),
     [
-        ("header", [2, 0], "format 2.*upgrade"),
+        ("header", [4, 0], "format 4.*upgrade"),
+        ("header", header(4, 3, 2).tolist(), "indptr: expected rows of bits"),
+        ("header", [float("nan")], "vector of integers"),
         ("header", [1, 4, 3], "three sizes"),
         ("header", [1.0, 4, 3, 2], "vector of integers"),
         ("header", [1, 4, 4, 2], r"shape \(4, 3\), got \(4, 4\)"),

@@ -234,8 +234,8 @@ def test_the_ends_of_a_bucket_have_all_its_sources_on_hopper(dtype):
 
 def test_the_mlp_benchmark():
     bench = harness.Harness(opkit.get_backend("cpu"), "none")
-    inference, training = mlp.mlp(bench, 6, (16, 32), 8, 0.5, ["gelu"])
-    assert training["peer_MB"] == 2 * inference["peer_MB"] == 4 * (2 * 16 * 32 + 48) / 1e6
+    inference, training = mlp.mlp(bench, 6, (32, 64), 16, 0.5, ["gelu"])
+    assert training["peer_MB"] == 2 * inference["peer_MB"] == 4 * (2 * 32 * 64 + 96) / 1e6
     assert 0.5 < training["memory_over_peer"] < 0.7
     with pytest.raises(opkit.OpkitError, match="result 0 is wrong"):
         mlp._check("case", [], [torch.ones(2)], [-torch.ones(2)])

@@ -11,6 +11,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import save_file
 from support import run_python
+from support.states import in_format_1
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.optim import swa_utils
@@ -48,14 +49,13 @@ def pair(device):
     return a, b
 
 
-def by_dcp(source, target, folder):
-    """The checkpoint holds plain tensors, as those of 0.1.0 do."""
-    dcp.save({k: v.clone() for k, v in source.state_dict().items()}, checkpoint_id=folder)
+def by_dcp(source, target, folder, stored=nn.Module.state_dict):
+    dcp.save(stored(source), checkpoint_id=folder)
     dcp.load(target.state_dict(), checkpoint_id=folder)
 
 
-def by_accelerate(source, target, folder):
-    save_file(source.state_dict(), file := str(folder / "model.safetensors"))
+def by_accelerate(source, target, folder, stored=nn.Module.state_dict):
+    save_file(stored(source), file := str(folder / "model.safetensors"))
     accelerate.load_checkpoint_in_model(target, file, device_map={"": target.values.device.type})
 
 
@@ -97,6 +97,34 @@ def test_any_route_brings_the_layout_with_the_values(pair, x, tmp_path, write, m
             write(source, b, folder)
             assert torch.equal(b(x), source(x))
             assert b.layout == source.layout
+
+
+@pytest.mark.parametrize("write", [by_dcp, by_accelerate])
+def test_loaders_that_write_tensors_read_format_1(pair, x, tmp_path, write):
+    a, b = pair
+    b(x)
+    write(a, b, tmp_path, in_format_1)
+    assert torch.equal(b(x), a(x))
+    assert_close(b.state_dict(), a.state_dict())
+
+
+@pytest.mark.parametrize("write", [by_dcp, by_accelerate])
+@pytest.mark.parametrize(("name", "change"), [("indices", 4), ("indices", -4), ("header", 1)])
+def test_such_a_loader_hides_no_damage(pair, x, tmp_path, write, name, change):
+    damaged = in_format_1(pair[0])
+    damaged[name][0] += change
+    write(*pair, tmp_path, lambda _: damaged)
+    with pytest.raises(opkit.OpkitError, match=f"buffers hold no layout: {name}"):
+        pair[1](x)
+
+
+def test_such_a_loader_leaves_other_tensors_of_those_names_alone(tmp_path):
+    make("cpu", 1).state_dict()
+    stored = {name: torch.arange(4, dtype=torch.int32) for name in state.NAMES}
+    dcp.save(stored, checkpoint_id=tmp_path)
+    loaded = {name: torch.zeros_like(tensor) for name, tensor in stored.items()}
+    dcp.load(loaded, checkpoint_id=tmp_path)
+    assert_close(loaded, stored)
 
 
 def test_a_compiled_layer_follows_every_route(pair, x, tmp_path):
@@ -144,7 +172,9 @@ def test_damaged_buffers_raise_until_a_state_is_loaded(pair, x):
     b(x)
     b.indices.fill_(7)
     for action in lambda: b(x), b.to_dense:
-        with pytest.raises(opkit.OpkitError, match=r"buffers hold no layout.*below 3"):
+        with pytest.raises(
+            opkit.OpkitError, match="buffers hold no layout: indices: it is damaged"
+        ):
             action()
     b.load_state_dict(a.state_dict())
     assert torch.equal(b(x), a(x))
@@ -156,8 +186,6 @@ def test_damaged_buffers_raise_until_a_state_is_loaded(pair, x):
 
 def test_averaging_equal_layouts_changes_nothing(device):
     layer = BlockSparseLinear(768, 768, device=device, block=16, density=0.5)
-    plain = layer.indptr.clone()
-    assert not torch.equal((plain * 0.9999 + plain * (1 - 0.9999)).int(), plain)
     ema = swa_utils.get_ema_multi_avg_fn(0.9999)
     averaged = swa_utils.AveragedModel(layer, multi_avg_fn=ema, use_buffers=True)
     by_hand, given = copy.deepcopy(layer), layer.state_dict()
@@ -180,22 +208,42 @@ def from_a_file(stored):
     return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
 
 
-def cloned(stored):
-    return {name: tensor.detach().cpu().clone() for name, tensor in stored.items()}
-
-
 @pytest.mark.parametrize("in_place", [False, True])
-@pytest.mark.parametrize("start", [copy.deepcopy, cloned, from_a_file])
-def test_a_moving_average_of_a_copied_state_keeps_the_layout(device, start, in_place):
+def test_a_moving_average_of_two_files_keeps_the_layout(device, in_place):
     layer = BlockSparseLinear(96, 96, device=device, block=8, density=0.25)
-    average = start(layer.state_dict())
-    for _ in range(200):
-        for name, tensor in layer.state_dict().items():
-            mixed = 0.9999 * average[name] + (1 - 0.9999) * tensor.to(average[name].device)
+    average, other = (from_a_file(layer.state_dict()) for _ in range(2))
+    for decay in 1 - torch.logspace(-7, 0, 200, dtype=torch.float64).numpy():
+        for name, tensor in other.items():
+            mixed = float(decay) * average[name] + float(1 - decay) * tensor
             average[name] = average[name].copy_(mixed) if in_place else mixed
-    for stored in average, copy.deepcopy(average), from_a_file(average):
-        (fresh := BlockSparseLinear(96, 96, device=device)).load_state_dict(stored)
-        assert fresh.layout == layer.layout
+    assert all(torch.equal(average[name], other[name]) for name in state.NAMES)
+    (fresh := BlockSparseLinear(96, 96, device=device)).load_state_dict(average)
+    assert fresh.layout == layer.layout
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_a_soup_of_many_states_keeps_the_layout(dtype):
+    layer = BlockSparseLinear(768, 768, block=16, density=0.5)
+    soup = {name: sum([t.to(dtype) / 10] * 10) for name, t in layer.state_dict().items()}
+    (fresh := BlockSparseLinear(768, 768)).load_state_dict(soup)
+    assert fresh.layout == layer.layout
+
+
+def test_stochastic_weight_averaging_keeps_the_layout():
+    averaged = swa_utils.AveragedModel(layer := make("cpu", 1), use_buffers=True)
+    for _ in range(3):
+        averaged.update_parameters(layer)
+    assert_close(averaged.module.state_dict(), layer.state_dict())
+
+
+@pytest.mark.parametrize("cast", [torch.float32, torch.int8])
+@pytest.mark.parametrize("share", [0.5, 1e-4])
+def test_an_average_of_files_with_two_layouts_is_refused(pair, share, cast):
+    a, b = (from_a_file(layer.state_dict()) for layer in pair)
+    mixed = {name: (a[name] * (1 - share) + b[name] * share).to(cast) for name in state.NAMES}
+    with pytest.raises(opkit.OpkitError, match="average of different layouts"):
+        pair[0].load_state_dict(a | mixed)
+    assert_close(pair[0].state_dict(), a)
 
 
 def test_an_average_of_two_layouts_is_refused(pair, x):
