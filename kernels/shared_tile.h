@@ -5,8 +5,8 @@
 
 namespace opkit {
 
-// In place of a pitch: rows of 64 values, whose 16-byte pieces are shuffled as wgmma reads them.
-// A negative pitch, a multiple of 64, gives longer rows that are shuffled alike.
+// In place of a pitch: rows with no padding, of a multiple of 64 values, whose 16-byte pieces are
+// shuffled. wgmma reads rows of 64 so.
 constexpr int kSwizzled = 0;
 
 // A view of Rows x Columns values. The default pitch puts eight neighbouring rows into different
@@ -17,8 +17,8 @@ struct SharedTile {
   static_assert(sizeof(T) == 2 && Rows % 8 == 0 && Columns % 8 == 0);
   using Element = T;
   static constexpr int kRows = Rows, kColumns = Columns;
-  static constexpr int kPitch = Pitch ? greater(Pitch, -Pitch) : 64;
-  static_assert(Pitch > 0 || (Transposed ? Rows : Columns) == kPitch, "a swizzled row stays whole");
+  static constexpr int kPitch = Pitch != kSwizzled ? Pitch : Transposed ? Rows : Columns;
+  static_assert(Pitch > 0 || kPitch % 64 == 0, "a swizzled row has a multiple of 64 values");
   static constexpr bool kTransposed = Transposed;
   static constexpr int kSize = (Transposed ? Columns : Rows) * kPitch;  // in values
 
@@ -31,6 +31,8 @@ struct SharedTile {
 
   template <int PartRows, int PartColumns = Columns>
   OPKIT_DEVICE auto part(int row, int column = 0) const {
+    static_assert(Pitch > 0 || (Transposed ? PartRows : PartColumns) == kPitch,
+                  "a swizzled row stays whole");
     return SharedTile<T, PartRows, PartColumns, Pitch, Transposed>{&at(row, column)};
   }
 

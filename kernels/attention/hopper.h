@@ -54,7 +54,7 @@ OPKIT_DEVICE void hopper_forward(const Maps<3>& maps, const Pass<Form>& pass) {
       if (Turns) tile.pass_turn();
       finish_multiply<1>(scores), tile.release(1), weigh();
       finish_multiply(out), tile.release(!step.last());
-      if (softmax.needs_rescale()) softmax.rescale(out);
+      softmax.rescale(out);
       weights = scores.template operand<T>();
     }
     start_multiply(out, weights, tile.present(tile.receive_plain(), step.absent));

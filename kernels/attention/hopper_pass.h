@@ -200,14 +200,16 @@ class HopperPass {
   }
 
   OPKIT_DEVICE void load_own(const Task& task, Barrier arrived) const {
-    const int consumer = threadIdx.x % Consumers, column = threadIdx.x % 32 / Consumers * 64;
-    OPKIT_UNROLL
-    for (int i = 0; i < Owned; ++i) {
-      if (column >= Form::kD) break;
-      const uint32 to =
-          pipe_.spare + (consumer * Owned + i) * Own::kBytes + Own::Layout::offset(0, column);
-      load_box(to, maps_.at[2 + i], column, task.top + 64 * consumer, task.own_head, task.batch,
-               arrived);
+    if (threadIdx.x % 32 == 0) {
+      OPKIT_UNROLL
+      for (int i = 0; i < Consumers * Owned; ++i) {
+        OPKIT_UNROLL
+        for (int column = 0; column < Form::kD; column += 64) {
+          load_box(pipe_.spare + i * Own::kBytes + Own::Layout::offset(0, column),
+                   maps_.at[2 + i % Owned], column, task.top + i / Owned * 64, task.own_head,
+                   task.batch, arrived);
+        }
+      }
     }
     __syncwarp();
   }

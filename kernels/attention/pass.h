@@ -30,7 +30,8 @@ struct Rows {
 
 // The segment ids of some lines, padding aside. Unless `mixed`, they all have the same one.
 struct alignas(16) IdRange {
-  static constexpr int kLines = 16;  // of a stored one
+  // One is stored for every kLines, and one for each span of kInSpan of those.
+  static constexpr int kLines = 16, kInSpan = 32, kSpan = kLines * kInSpan;
   static constexpr int32 kMost = 0x7fffffff;
 
   int32 least = kMost, most = -1, mixed = 0;
@@ -39,17 +40,20 @@ struct alignas(16) IdRange {
     least = lesser(least, other.least), most = greater(most, other.most);
     mixed |= other.mixed | (least != most);
   }
+  OPKIT_DEVICE bool overlaps(IdRange other) const {
+    return greater(least, other.least) <= lesser(most, other.most);
+  }
 };
 
 // The queries or the keys.
 template <class Id>
 struct Side {
-  int32 length;
+  int32 length, spans;
   int64 mask_stride, id_stride;
   const Id* ids;
-  IdRange* ranges;
+  IdRange *ranges, *span_ranges;
 
-  OPKIT_DEVICE int ranges_each() const { return (length + IdRange::kLines - 1) / IdRange::kLines; }
+  OPKIT_DEVICE IdRange span(int batch, int i) const { return span_ranges[batch * spans + i]; }
   OPKIT_DEVICE Id id(int batch, int line) const {
     return ids[batch * id_stride + lesser(line, length - 1)];
   }
@@ -57,11 +61,9 @@ struct Side {
   template <int Lines>
   OPKIT_DEVICE IdRange range(int batch, int first) const {
     IdRange all;
+    const int at = batch * spans * IdRange::kInSpan + uint32(first) / IdRange::kLines;
     OPKIT_UNROLL
-    for (int i = 0; i < Lines / IdRange::kLines; ++i) {
-      const int stored = lesser(first / IdRange::kLines + i, ranges_each() - 1);
-      all.include(ranges[batch * ranges_each() + stored]);
-    }
+    for (int i = 0; i < Lines / IdRange::kLines; ++i) all.include(ranges[at + i]);
     return all;
   }
 };
@@ -99,11 +101,12 @@ struct Pass {
   void* scratch;  // partial results, or the count of tasks that are taken
 
   // Under a causal mask, the last queries and the first keys have most to do, and so come first.
+  // The grid is walked backwards, since a short band of heads at the end would balance badly.
   template <bool Keys, int M>
   OPKIT_DEVICE Task task(int index) const {
-    const auto place = grid.place(index);
+    const auto place = grid.place(tasks - 1 - index);
     const int own_head = own_heads.remainder(place.row);
-    const int top = (Keys ? place.column : tiles - 1 - place.column) * M;
+    const int top = (Keys ? tiles - 1 - place.column : place.column) * M;
     return {own_heads.quotient(place.row),
             own_head,
             own_head * (Keys ? group.value : packed.value),

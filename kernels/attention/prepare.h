@@ -36,18 +36,22 @@ struct Preparation {
 
  private:
   OPKIT_DEVICE void find_range(const Side<typename Form::Id>& side, int64 index) const {
-    if (index >= batches * side.ranges_each()) return;
-    const int batch = int(index) / side.ranges_each(),
-              first = int(index) % side.ranges_each() * IdRange::kLines;
+    const int each = side.spans * IdRange::kInSpan, count = batches * each;
+    if (index - threadIdx.x >= count) return;
+    const int at = lesser<int64>(index, count - 1), batch = at / each, place = at % each;
     IdRange range;
     OPKIT_UNROLL
     for (int i = 0; i < IdRange::kLines; ++i) {
-      const typename Form::Id id = side.id(batch, first + i);
+      const typename Form::Id id = side.id(batch, place * IdRange::kLines + i);
       const int32 narrow = lesser<uint64>(id, IdRange::kMost);
       range.include(id >= 0 ? IdRange{narrow, narrow, narrow == IdRange::kMost}
                             : IdRange{IdRange::kMost, -1, 1});
     }
-    side.ranges[index] = range;
+    const IdRange all = {wave_reduce(range.least, lesser<int32>, IdRange::kInSpan),
+                         wave_reduce(range.most, greater<int32>, IdRange::kInSpan), 1};
+    if (index >= count) return;
+    side.ranges[at] = range;
+    if (at % IdRange::kInSpan == 0) side.span_ranges[at / IdRange::kInSpan] = all;
   }
 
   OPKIT_DEVICE void find_statistics(int64 index) const {

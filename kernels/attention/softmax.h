@@ -74,16 +74,12 @@ class Softmax {
       running_[i].sum = fmaf(running_[i].sum, factors_.at[i], sums.at[i]);
   }
 
-  // After the first steps, a top rarely moves.
-  OPKIT_DEVICE bool needs_rescale() const {
-    bool moved = false;
-    OPKIT_UNROLL
-    for (float factor : factors_.at) moved |= factor != 1;
-    return __ballot_sync(~0u, moved);
-  }
-
   template <int D>
   OPKIT_DEVICE void rescale(Accumulators<Rows, D>& out) const {
+    bool moved = false;  // after the first steps, a top rarely does
+    OPKIT_UNROLL
+    for (float factor : factors_.at) moved |= factor != 1;
+    if (!__ballot_sync(~0u, moved)) return;
     out.map([&](float value, Place at) { return value * factors_.at[at.slot]; });
   }
 

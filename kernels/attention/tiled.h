@@ -18,7 +18,7 @@ struct TiledPass {
   // arithmetic, which is more than a narrow head's backward pass gains.
   static constexpr bool kSwizzles =
       kWaveSize == 32 && (Width == 128 || (Width == 64 && Owned == 1));
-  static constexpr int kPitch = kSwizzles ? -Width : Width + 8;
+  static constexpr int kPitch = kSwizzles ? kSwizzled : Width + 8;
   using Own = SharedTile<T, M, Width, kPitch>;
   using Other = SharedTile<T, N, Width, kPitch>;
   static constexpr int kThreads = M / WaveM * kWaveSize, kUnit = Walker::kUnit;
@@ -97,7 +97,7 @@ OPKIT_DEVICE void tiled_forward(const Pass<Form>& pass) {
     Accumulators<WaveM, N> scores = {};
     multiply(scores, tile.own(0), k.transposed());
     softmax.weigh(scores, step);
-    if (softmax.needs_rescale()) softmax.rescale(out);
+    softmax.rescale(out);
     multiply(out, scores.template operand<typename Form::Element>(), v);
   });
   Splits&& pass.splits > 1 ? softmax.store_partial(out) : softmax.store(out);

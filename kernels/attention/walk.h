@@ -87,6 +87,7 @@ class Walk {
     const int past = lesser(task.last + pattern_.high + 1, pattern_.other.length);
     begin_ = uint32(greater(task.first + pattern_.low, 0)) / kUnit;
     end_ = (past + kUnit - 1) / kUnit;
+    if constexpr (Form::kSegmented) narrow();
     if (splits > 1) {
       const int share =
           (greater(end_ - begin_, 0) + splits * kParts - 1) / (splits * kParts) * kParts;
@@ -103,8 +104,7 @@ class Walk {
     int part = 0;
     OPKIT_NO_UNROLL
     do {
-      const int lane = kWaveSize > 32 ? __ffsll(int64(waiting_)) : __ffs(int32(waiting_));
-      const uint32 word = __shfl_sync(~0u, word_, lane - 1);
+      const uint32 word = __shfl_sync(~0u, word_, lowest(waiting_));
       if (threadIdx.x % kParts == part) step.word = word;
       step.flags |= word & (kCut | kMixed | kPassesOver * kNoBlock);
       waiting_ &= waiting_ - 1;
@@ -116,6 +116,32 @@ class Walk {
 
  private:
   static constexpr uint32 kNoBlock = (1 << kBlocks) - 1;
+  using Lanes = decltype(__ballot_sync(~0u, true));
+
+  OPKIT_DEVICE static int lowest(Lanes lanes) {
+    return (kWaveSize > 32 ? __ffsll(int64(lanes)) : __ffs(int32(lanes))) - 1;
+  }
+  OPKIT_DEVICE static int highest(Lanes lanes) {
+    return kWaveSize > 32 ? 63 - __clzll(int64(lanes)) : 31 - __clz(int32(lanes));
+  }
+
+  // Leaves out the spans before and after those that may share an id with the tile's. Judging each
+  // unit of the other documents would take as long as a short one's products.
+  OPKIT_DEVICE void narrow() {
+    constexpr int kUnits = IdRange::kSpan / kUnit;
+    const IdRange ours = pattern_.own.span(task_.batch, uint32(task_.first) / IdRange::kSpan);
+    int first = end_, past = 0;
+    OPKIT_NO_UNROLL
+    for (int at = uint32(begin_) / kUnits; at * kUnits < end_; at += kWaveSize) {
+      const int span = at + threadIdx.x % kWaveSize;
+      const Lanes met = __ballot_sync(
+          ~0u, span * kUnits < end_ && ours.overlaps(pattern_.other.span(task_.batch, span)));
+      if (!met) continue;
+      first = lesser(first, (at + lowest(met)) * kUnits);
+      past = (at + highest(met) + 1) * kUnits;
+    }
+    begin_ = greater(begin_, first), end_ = lesser(end_, past);
+  }
 
   // Judges units until the tile needs one, or there are no more.
   OPKIT_DEVICE void seek() {
@@ -152,7 +178,7 @@ class Walk {
       }
       if (Form::kSegmented && meets) {
         const IdRange ours = own.template range<kBlockRows>(task_.batch, top);
-        meets = greater(ours.least, theirs.least) <= lesser(ours.most, theirs.most);
+        meets = ours.overlaps(theirs);
         if (meets && ours.mixed | theirs.mixed) word |= kCut | kMixed;
       }
       if (!meets) word |= !kPassesOver * kCut | 1 << block;
@@ -165,7 +191,7 @@ class Walk {
   const Task task_;
   int head_, begin_, end_, next_;
   uint32 word_ = 0;
-  decltype(__ballot_sync(~0u, true)) waiting_ = 0;  // the lanes whose units are still to come
+  Lanes waiting_ = 0;  // the lanes whose units are still to come
 };
 
 }  // namespace opkit::attention

@@ -21,6 +21,7 @@ struct Schedule {
   // A full band has a row for each worker and a turn for each group. The last may have fewer.
   Band full, last;
   int32 full_bands;
+  int32 heavy;  // the groups whose cost is nearer the highest than the lowest
 
   struct Tile {
     int32 row, rank;  // the rank is negative after a worker's last tile
@@ -31,8 +32,12 @@ struct Schedule {
     const int above = lesser(full.turns.quotient(number), full_bands);
     const Band band = above < full_bands ? full : last;
     const int rows = band.rows.value, turns = band.turns.value;
-    // The second turn and the last go backwards, to make up for the first.
-    const auto backwards = [&](int turn) { return turn == 1 || (turn && (turns - turn) % 2); };
+    // The second turn and the last go backwards, to make up for the first. If that has all the
+    // heavy tiles, it takes all the others to do so.
+    const bool is_steep = heavy * rows <= workers;
+    const auto backwards = [&](int turn) {
+      return turn == 1 || (turn && (is_steep || (turns - turn) % 2));
+    };
     const auto dealt = [&](int turn) {
       return turn * workers + (backwards(turn) ? workers - 1 - worker : worker);
     };

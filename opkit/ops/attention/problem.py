@@ -18,7 +18,7 @@ from ...codegen.names import cpp
 from ...codegen.scheduler import tile_grid
 
 SMALL_THREADS = 256
-_RANGE_LINES, _RANGE_BYTES, _COUNTER_BYTES = 16, 16, 16
+_SPAN_LINES, _IN_SPAN, _RANGE_BYTES, _COUNTER_BYTES = 512, 32, 16, 16
 _L2_BYTES = 24 << 20  # that the heads in flight may stream
 _NULL = np.uint64(0)
 
@@ -90,9 +90,11 @@ class Problem:
 
     # The workspace holds two counters, each side's ranges of ids, and then statistics or partials.
 
+    def _spans(self, keys: bool) -> int:
+        return 0 if self.form.ids is None else ceil_div(self.length(keys), _SPAN_LINES)
+
     def _ranges(self, keys: bool) -> int:
-        segmented = self.form.ids is not None
-        return segmented * self.batch * ceil_div(self.length(keys), _RANGE_LINES)
+        return self.batch * self._spans(keys) * (_IN_SPAN + 1)
 
     @property
     def tail(self) -> int:
@@ -125,12 +127,13 @@ class Problem:
     def _side(self, keys: bool) -> Struct:
         ids = "k_segments" if keys else "q_segments"
         strides = self._strides("mask")[3 if keys else 2], self._strides(ids)[0]
-        ranges = Pointer("workspace", _COUNTER_BYTES + keys * _RANGE_BYTES * self._ranges(False))
+        start, spans = _COUNTER_BYTES + keys * _RANGE_BYTES * self._ranges(False), self._spans(keys)
+        offsets = start + _RANGE_BYTES * self.batch * spans, start
         return Struct(
-            integer(self.length(keys)),
+            *integers(np.int32, self.length(keys), spans),
             *integers(np.int64, *strides),
             self.pointer(ids),
-            _NULL if self.form.ids is None else ranges,
+            *(_NULL if self.form.ids is None else Pointer("workspace", at) for at in offsets),
         )
 
     def tasks(self, keys: bool, rows: int, packed: int = 1) -> int:

@@ -112,10 +112,13 @@ class HopperKernels(Kernels):
         sizes = self._columns, self._k, problem.block_depth
         return hopper_tables.steps(problem.layout, problem.by_rows, *sizes)
 
+    @functools.cached_property
+    def _costs(self) -> HostArray:
+        return self._tile_cycles(np.diff(self._steps.bounds), self._steps.pieces)
+
     def constants(self) -> Mapping[str, HostArray]:
         steps = self._steps
-        costs = self._tile_cycles(np.diff(steps.bounds), steps.pieces)
-        groups = hopper_tables.ranked_groups(steps, costs)
+        groups = hopper_tables.ranked_groups(steps, self._costs)
         return {"groups": groups, "steps": steps.records, "columns": steps.columns}
 
     def source(self) -> str:
@@ -147,7 +150,7 @@ class HopperKernels(Kernels):
 
     def launches(self) -> Sequence[Launch]:
         problem = self._problem
-        schedule = hopper_tables.schedule(self._rows, self._groups, self._workers, self._phase_rows)
+        schedule = hopper_tables.schedule(self._rows, self._costs, self._workers, self._phase_rows)
         tables = map(Pointer, ("groups", "steps", "columns"))
         arguments = (
             tensor_map(problem.a, self._m, self._k),

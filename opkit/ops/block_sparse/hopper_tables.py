@@ -56,11 +56,12 @@ def ranked_groups(work: Steps, costs: HostArray) -> HostArray:
     return np.stack(fields, axis=1).astype(np.int32)
 
 
-def schedule(rows: int, groups: int, workers: int, phase_rows: int) -> Struct:
-    """The argument for kernels/block_sparse/schedule.h."""
-    full_bands = (rows - 1) // workers
+def schedule(rows: int, costs: HostArray, workers: int, phase_rows: int) -> Struct:
+    """The argument for kernels/block_sparse/schedule.h. `costs` are those of the groups."""
+    groups, full_bands = len(costs), (rows - 1) // workers
     last = rows - full_bands * workers
     counts: list[int] = []
     for height, turns in (workers, groups), (last, ceil_div(last * groups, workers)):
         counts += height, turns, greater(1, lesser(turns, height // phase_rows))
-    return Struct(*map(divisor, counts), integer(full_bands))
+    heavy = np.sum(2 * costs >= costs.min() + costs.max(), dtype=np.int32)
+    return Struct(*map(divisor, counts), integer(full_bands), heavy)

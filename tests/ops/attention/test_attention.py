@@ -56,6 +56,26 @@ def test_the_conditions_combine(backend, name):
     CONDITIONS[name].check(CONDITIONS[name].run(backend))
 
 
+def far_documents(case, queries, keys):
+    """The ids of the keys come in no order, and each lies in several distant runs."""
+    case, rng = sized(case, 2, 1, 1, queries, keys, density=1), np.random.default_rng(1)
+    runs = np.where(np.arange(keys) % 8000 < 1100, np.arange(keys) // 300 % 5 - 1, 9)
+    ids = np.sort(rng.integers(-1, 4, (2, queries)))
+    case.segments = ids.astype("int32"), np.stack([runs, runs[::-1]]).astype("int32")
+    return case
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(600, 1500), (3, 17_000)])
+def test_documents_that_lie_far_apart(backend, queries, keys):
+    case = far_documents(SMALL, queries, keys)
+    case.check(case.run(backend))
+
+
+def test_documents_that_lie_far_apart_on_hopper(hopper):
+    case = far_documents(HOPPER, 530, 1300)
+    case.check(case.run(hopper))
+
+
 @pytest.mark.parametrize(
     "sizes", [(0, 2, 1, 5, 5), (1, 2, 1, 0, 40), (1, 2, 1, 40, 0), (1, 2, 1, 1, 0)]
 )

@@ -33,13 +33,14 @@ class Scheduled(Snippet):
     counts: tuple = ()
 
     def launches(self, target, config):
-        arguments = *self.arguments, hopper_tables.schedule(*self.counts)
+        rows, costs, *rest = self.counts
+        arguments = *self.arguments, hopper_tables.schedule(rows, np.array(costs), *rest)
         return [Launch("snippet", self.counts[2], 1, arguments)]
 
 
 def scheduled(rows, groups, workers, phase_rows=1):
-    """Each worker's (row, rank) pairs."""
-    most = 1024
+    """Each worker's (row, rank) pairs. `groups` is their costs, or a count of equal ones."""
+    most, costs = 1024, tuple(groups) if np.ndim(groups) else (1,) * groups
     body = f"""auto* tiles = reinterpret_cast<opkit::Schedule::Tile*>(out) + blockIdx.x * {most};
     for (int i = 0; i < {most}; ++i) tiles[i] = s.tile(blockIdx.x, i);"""
     options = {
@@ -47,7 +48,7 @@ def scheduled(rows, groups, workers, phase_rows=1):
         "parameters": ", opkit::Schedule s",
     }
     op = Scheduled(
-        body, 2 * most * workers, "int32", counts=(rows, groups, workers, phase_rows), **options
+        body, 2 * most * workers, "int32", counts=(rows, costs, workers, phase_rows), **options
     )
     lists = op.on_range("cpu").reshape(workers, most, 2)
     counts = (lists[..., 1] >= 0).sum(axis=1)
@@ -116,9 +117,14 @@ def test_the_schedule_balances_a_skewed_mask(rng):
     steps = hopper_tables.steps(skewed_layout(rng, 64, (64, 64)), True, 2, 64, 64)
     costs = np.diff(steps.bounds) + 1.0
     ranked = costs[hopper_tables.ranked_groups(steps, costs)[:, 3]]
-    loads = np.array([ranked[tiles[:, 1]].sum() for tiles in scheduled(32, len(costs), 132)])
+    loads = np.array([ranked[tiles[:, 1]].sum() for tiles in scheduled(32, ranked, 132)])
     assert costs.max() > 3 * costs.min()
     assert loads.max() < 1.05 * loads.mean()
+
+
+def test_the_workers_with_the_few_heavy_tiles_get_the_lightest_of_each_later_turn():
+    costs = np.array([20, *np.linspace(8, 1, 15)])
+    assert scheduled(2, costs, 8)[0][:, 1].tolist() == [0, 7, 11, 15]
 
 
 def test_columns_with_the_same_pattern_are_grouped(rng):
@@ -131,7 +137,8 @@ def test_columns_with_the_same_pattern_are_grouped(rng):
 def test_the_schedule_has_each_tile_once(rng):
     for rows, groups, most in rng.integers(1, (300, 40, 140), (150, 3)).tolist():
         workers = min(max(most, rows * groups // 900 + 1), rows * groups)
-        lists = scheduled(rows, groups, workers, 1 << rng.integers(6).item())
+        costs = rng.random(groups) ** rng.integers(20)
+        lists = scheduled(rows, costs, workers, 1 << rng.integers(6).item())
         tiles = np.concatenate(lists)
         assert_array_equal(np.sort(tiles[:, 0] * groups + tiles[:, 1]), np.arange(rows * groups))
         assert np.ptp([*map(len, lists)]) <= 1
