@@ -18,7 +18,8 @@ struct SharedTile {
   using Element = T;
   static constexpr int kRows = Rows, kColumns = Columns;
   static constexpr int kPitch = Pitch != kSwizzled ? Pitch : Transposed ? Rows : Columns;
-  static_assert(Pitch > 0 || kPitch % 64 == 0, "a swizzled row has a multiple of 64 values");
+  static_assert(Pitch > 0 || (Pitch == kSwizzled && kPitch % 64 == 0),
+                "a swizzled row has a multiple of 64 values");
   static constexpr bool kTransposed = Transposed;
   static constexpr int kSize = (Transposed ? Columns : Rows) * kPitch;  // in values
 

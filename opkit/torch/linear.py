@@ -302,6 +302,7 @@ class BlockSparseLinear(nn.Module):
         if _have_data(tensors):
             readings.remember(tensors, self._last)
         pretrained.patch_models(is_float8)  # here, since every way of making a layer comes by
+        old_states.patch_loaders()
 
     def _set_layout(self, layout: BlockLayout, values: Tensor) -> None:
         """The parameter stays the same object, with `values` as its data and no gradient."""
@@ -365,7 +366,7 @@ class BlockSparseLinear(nn.Module):
             # A collective, NumPy or a raw pointer may write into the state, and no counter moves.
             readings.doubt(tensors)
             self._seen = _UNSEEN
-        old_states.patch_loaders()
+        old_states.patch_loaders()  # which may have been imported after the layer was made
         super()._save_to_state_dict(*arguments)
 
     def _load_from_state_dict(self, entries: dict[str, Any], prefix: str, *rest: Any) -> None:

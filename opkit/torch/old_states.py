@@ -12,50 +12,60 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..backends.common.errors import OpkitError
 from ..util import patches
 from . import state
 
+_PUT = "set_module_tensor_to_device"
+
 
 def patch_loaders() -> None:
-    """Those that are in use. Each works from a `state_dict()`, which therefore calls this."""
+    """Those that are in use."""
     if planners := sys.modules.get("torch.distributed.checkpoint.default_planner"):
         patches.wrap(planners.DefaultLoadPlanner, "create_local_plan", _plan)
         patches.wrap(planners.DefaultLoadPlanner, "commit_tensor", _commit)
-    if accelerate := sys.modules.get("accelerate.utils.modeling"):
-        patches.wrap(accelerate, "set_module_tensor_to_device", _set)
+    if hooks := sys.modules.get("accelerate.hooks"):
+        patches.wrap(modeling := sys.modules["accelerate.utils.modeling"], _PUT, _put)
+        for module in hooks, sys.modules["accelerate.utils"]:
+            setattr(module, _PUT, getattr(modeling, _PUT))
 
 
-def _last_name(key: str) -> str:
-    return key.rpartition(".")[2]
-
-
-def _is_old(key: str, stored: Any, own: dict[str, Any]) -> bool:
-    """Whether `own[key]` is part of a layout, and the `stored` dtype is format 1's."""
-    prefix = key.removesuffix(name := _last_name(key))
-    dtypes = {getattr(own.get(prefix + part), "dtype", None) for part in state.NAMES}
-    return name in state.NAMES and stored == torch.int32 and dtypes == {torch.int8}
+def _keys_beside(key: str) -> list[str]:
+    prefix, dot, _ = key.rpartition(".")
+    return [prefix + dot + name for name in state.NAMES]
 
 
 def _plan(create: Callable[[Any], Any], planner: Any) -> Any:
-    own, spare = planner.state_dict, {}
-    for key, entry in planner.metadata.state_dict_metadata.items():
-        if hasattr(entry, "size") and _is_old(key, entry.properties.dtype, own):
-            spare[key] = torch.zeros(entry.size, dtype=torch.int32, device="cpu")
-    planner.opkit_targets = {key: own[key] for key in spare}
-    if spare:
-        planner.state_dict = own | spare
+    """Old tensors are read into spare ones, which take the place of the layer's until then."""
+    own, stored = planner.state_dict, planner.metadata.state_dict_metadata
+    planner.opkit_swaps = {}
+    for keys in [_keys_beside(key) for key in own if key.endswith("indptr")]:
+        targets, sizes = [*map(own.get, keys)], [getattr(stored.get(k), "size", ()) for k in keys]
+        are_ours = all(getattr(target, "dtype", None) == torch.int8 for target in targets)
+        if are_ours and targets[1].ndim == 2 and all(len(size) == 1 for size in sizes):
+            for key, size in zip(keys, sizes, strict=True):
+                spare = torch.zeros(size, dtype=torch.int64, device="cpu")
+                planner.opkit_swaps[key], own[key] = (own[key], spare), spare
     return create(planner)
 
 
 def _commit(commit: Callable[..., None], planner: Any, item: Any, tensor: Tensor) -> None:
     commit(planner, item, tensor)
-    key = item.dest_index.fqn
-    if (target := getattr(planner, "opkit_targets", {}).get(key)) is not None:
-        new = state.upgraded(_last_name(key), planner.state_dict[key], target)
-        target.copy_(new if new.shape == target.shape else torch.zeros_like(target))  # as damaged
+    if (key := item.dest_index.fqn) not in getattr(planner, "opkit_swaps", ()):
+        return
+    planner.state_dict[key] = planner.opkit_swaps[key][0]
+    targets, spares = zip(*map(planner.opkit_swaps.get, _keys_beside(key)), strict=True)
+    try:
+        new = state.tensors_of(state.layout_in(spares), "cpu")
+    except OpkitError:  # it is damaged, or not yet all there
+        new = []
+    targets[0].zero_()  # so that the layer refuses what does not fit
+    if [t.shape for t in new] == [t.shape for t in targets]:
+        for target, part in zip(targets, new, strict=True):
+            target.copy_(part)
 
 
-def _set(
+def _put(
     put: Callable[..., None],
     module: Any,
     tensor_name: str,
@@ -64,9 +74,13 @@ def _set(
     *rest: Any,
     **options: Any,
 ) -> None:
+    """The buffers take old tensors as they are, until the layer has all three to convert."""
+    from .linear import BlockSparseLinear  # which imports this module
+
     path, _, name = tensor_name.rpartition(".")
-    if name in state.NAMES and value is not None:
-        own = module.get_submodule(path)._buffers
-        if _is_old(name, value.dtype, own):
-            value = state.upgraded(name, value, own[name])
+    is_old = name in state.NAMES and value is not None and value.dtype == torch.int32
+    if is_old := is_old and isinstance(layer := module.get_submodule(path), BlockSparseLinear):
+        setattr(layer, name, torch.empty_like(value, device="meta"))
     put(module, tensor_name, device, value, *rest, **options)
+    if is_old and all(t.dtype == torch.int32 and not t.is_meta for t in layer._tensors()):
+        layer._adopt(layer.layout, layer.indices.device)

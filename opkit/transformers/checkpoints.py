@@ -89,17 +89,14 @@ def _layer_for(dense: nn.Module, layout: BlockLayout) -> BlockSparseLinear:
 
 def _finish(finish: Callable[..., Any], model: Any, load_config: Any, report: Any) -> Any:
     layers = {n: m for n, m in model.named_modules() if isinstance(m, BlockSparseLinear)}
-    # A layout in format 1 does not fit the buffers, but its layer was built from it.
-    for entry in list(report.mismatched_keys):
-        name, _, part = entry[0].rpartition(".")
-        if name in layers and part in state.NAMES:
-            report.mismatched_keys.remove(entry)
-            layer = layers[name]
-            layer._adopt(layer._last.layout, torch.device("cpu") if layer.values.is_meta else None)
+    # The layers were built from the stored layouts. Those may not fit the buffers, being of format
+    # 1, or may have been truncated, being an average.
+    own = {f"{name}.{part}" for name in layers for part in state.NAMES}
+    report.mismatched_keys = {entry for entry in report.mismatched_keys if entry[0] not in own}
     _refuse_gaps(model, layers, report)
-    # A model's initialiser may name a child's `weight`, even when it has nothing to initialise.
-    # Asking for `layout` also reads the new buffers, which a first call in a CUDA graph cannot.
     for layer in layers.values():
+        layer._adopt(layer._last.layout, torch.device("cpu") if layer.values.is_meta else None)
+        # A model's initialiser may name a child's `weight`, even when it has nothing to initialise.
         layer.weight = torch.empty(layer.layout.shape, device="meta")
     try:
         return finish(model, load_config, report)

@@ -8,7 +8,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 from support import run_python
-from support.states import header, in_format_1
+from support.states import bits, in_format_1
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
@@ -179,7 +179,11 @@ def test_without_register_loading_raises_and_load_state_dict_works(tmp_path):
         ("indices", lambda t: t + 9, "indices: it is damaged"),
         ("indices", None, "indices: expected a tensor"),
         ("header", lambda t: t * 2, "format 4"),
-        ("header", lambda t: header(24, 15, 8), r"shape \(24, 16\), got \(24, 15\)"),
+        (
+            "indptr",
+            lambda t: torch.cat([bits([24, 15]), t[2:]]),
+            r"shape \(24, 16\), got \(24, 15\)",
+        ),
         ("header", None, "incomplete"),
         ("values", None, "incomplete"),
         ("values", lambda t: t[1:], r"expected shape \(3, 8, 8\), got \(2, 8, 8\)"),
@@ -193,6 +197,13 @@ def test_a_damaged_checkpoint_is_refused(saved, tmp_path, name, change, message)
     save_file(state | ({key: change(entry)} if change else {}), file, {"format": "pt"})
     with pytest.raises(opkit.OpkitError, match=f"cannot load {UP}.*{message}"):
         AutoModelForCausalLM.from_pretrained(tmp_path, ignore_mismatched_sizes=True)
+
+
+def test_a_soup_of_many_checkpoints(saved, tmp_path):
+    soup = {key: sum([tensor / 12] * 12) for key, tensor in saved.state_dict().items()}
+    assert not soup[f"{UP}.indices"].char().any()
+    save_file(soup, tmp_path / "model.safetensors", {"format": "pt"})
+    assert_close(logits(AutoModelForCausalLM.from_pretrained(tmp_path)), logits(saved))
 
 
 @pytest.mark.parametrize("place", ["cpu", "disk"])

@@ -20,7 +20,3 @@ def in_format_1(model):
 def bits(numbers, width=31):
     rows = torch.tensor([[number >> i & 1 for i in range(width)] for number in numbers])
     return torch.cat([rows, 1 - rows], 1).to(torch.int8)
-
-
-def header(*numbers, version=2):
-    return torch.cat([torch.tensor([version], dtype=torch.int8), bits(numbers).flatten()])

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 import torch
 from support import exhaustive
-from support.states import header
 from torch import nn
 from torch.testing import assert_close
 
@@ -112,7 +111,7 @@ def test_a_state_makes_any_layer_one_of_8_bits():
     layer, file = wide().to_float8(), io.BytesIO()
     torch.save(layer.state_dict(), file)
     saved = torch.load(io.BytesIO(file.getvalue()))
-    assert torch.equal(saved["header"], header(72, 112, 32, 10))
+    assert saved["header"].tolist() == [2, 0, 0, 0, 1]
     assert set(saved) == {"values", "bias", "scales", "header", "indptr", "indices"}
     for other in wide(seed=1), wide(density=1).to_float8(), wide("meta"):
         other.load_state_dict(saved, assign=other.values.is_meta)
@@ -147,8 +146,8 @@ def test_pickles_and_copies():
         ({"scales": torch.ones(72).half()}, "scales: expected a tensor of torch.float32"),
         ({"scales": torch.ones(3)}, r"scales: expected shape \(72,\)"),
         ({"values": torch.ones(6, 32, 32)}, "values: expected a tensor of torch.float8_e4m3fn"),
-        ({"header": header(72, 112, 32, 12)}, "dtype.*upgrade"),
-        ({"header": header(72, 112, 32, 10, version=4)}, "format 4.*upgrade"),
+        ({"header": torch.tensor([2, 0, 0, 0, 2])}, "header: it is damaged"),
+        ({"header": torch.tensor([4, 0, 0, 0, 1])}, "format 4.*upgrade"),
         (dict.fromkeys(["header", "indptr", "indices"]), "scales, but not the header"),
         (dict.fromkeys(["header", "indptr", "indices", "scales"]), "but not their scales"),
     ],

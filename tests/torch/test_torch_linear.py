@@ -6,7 +6,7 @@ import pickle
 
 import pytest
 import torch
-from support.states import bits, header
+from support.states import bits
 from torch import nn
 from torch._inductor.utils import run_and_get_code
 from torch.nn.utils import prune
@@ -226,8 +226,11 @@ def format_1():
 
 
 def format_2():
-    layout = {"header": header(4, 3, 2), "indptr": bits([0, 1, 2]), "indices": bits([1, 0], 2)}
-    return format_1() | layout
+    return format_1() | {
+        "header": torch.tensor([2, 0, 0, 0], dtype=torch.int8),
+        "indptr": bits([4, 3, 2, 0, 1, 2]),
+        "indices": bits([1, 0], 2),
+    }
 
 
 @pytest.mark.parametrize("assign", [False, True])
@@ -237,6 +240,13 @@ def test_both_formats_are_read_and_the_second_is_written(stored, assign):
     layer.load_state_dict(stored(), assign=assign)
     assert layer.to_dense().weight.tolist() == [[0, 0, 0], [0, 0, 2], [4, 5, 0], [6, 7, 0]]
     assert_close(dict(layer.state_dict()), format_2())
+
+
+def test_a_filter_by_shape_cannot_drop_an_old_layout_unnoticed():
+    layer = BlockSparseLinear(3, 4, block=2, mask=[[1, 0], [0, 1]])
+    fitting = {k: v for k, v in format_1().items() if v.shape == layer.state_dict()[k].shape}
+    with pytest.raises(opkit.OpkitError, match="indptr: expected a tensor"):
+        layer.load_state_dict(fitting, strict=False)
 
 
 @pytest.mark.parametrize("name", ["header", "indptr", "indices"])
@@ -254,7 +264,7 @@ def test_any_flipped_entry_of_a_layout_is_refused(name):
     ("name", "entry", "message"),
     [
         ("header", [4, 0], "format 4.*upgrade"),
-        ("header", header(4, 3, 2).tolist(), "indptr: expected rows of bits"),
+        ("header", [2, 0, 0, 0], "indptr: expected rows of bits"),
         ("header", [float("nan")], "vector of integers"),
         ("header", [1, 4, 3], "three sizes"),
         ("header", [1.0, 4, 3, 2], "vector of integers"),
