@@ -378,12 +378,14 @@ class BlockSparseLinear(nn.Module):
             if layout is not None or values is not None:
                 self._check_format(is_float8, values, entries.get(prefix + "scales"))
             if layout is not None:
-                self._make_room(layout, values, is_float8)
-        if assigns := rest[0].get("assign_to_params_buffers") and isinstance(values, Tensor):
+                # The state's own tensors may be of format 1, or an average.
+                tensors = state.tensors_of(layout, "cpu", is_float8)
+                self._make_room(layout, tensors, values)
+        if rest[0].get("assign_to_params_buffers") and isinstance(values, Tensor):
             # The layout follows the values to their device, in tensors that no one else holds.
             self._adopt(self._last.layout if has_layout else self.layout, values.device)
-        if layout is not None:  # the state's own tensors may be of format 1, or an average
-            tensors = self._tensors() if assigns else state.tensors_of(layout, "cpu", is_float8)
+            tensors = self._tensors()
+        if has_layout:
             entries = entries | {prefix + k: t for k, t in zip(state.NAMES, tensors, strict=True)}
         super()._load_from_state_dict(entries, prefix, *rest)
         if self._wide_dtype is not None and self.bias is not None:
@@ -402,13 +404,13 @@ class BlockSparseLinear(nn.Module):
         elif getattr(values, "dtype", None) == float8.FLOAT8:
             raise ArgumentError("the state has values in 8 bits, but not their scales and header")
 
-    def _make_room(self, layout: BlockLayout, values: Any, is_float8: bool) -> None:
+    def _make_room(self, layout: BlockLayout, tensors: list[Tensor], values: Any) -> None:
         state.check_fit(layout, (self.out_features, self.in_features), values)
-        if is_float8 and self._wide_dtype is None:
+        if state.is_float8(tensors[0]) and self._wide_dtype is None:
             self._require_convertible()
             scales = self.values.new_empty(self.out_features, dtype=torch.float32)
             self._become_float8(torch.empty_like(self.values, dtype=float8.FLOAT8), scales)
-        forms = [(t.shape, t.dtype) for t in state.tensors_of(layout, "meta", is_float8)]
+        forms = [(t.shape, t.dtype) for t in tensors]
         if layout != self._last.layout or forms != [(t.shape, t.dtype) for t in self._tensors()]:
             is_sharded = distributed.mesh_of(self.values) is not None
             self._set_layout(layout, values if is_sharded else self.values.new_zeros(values.shape))

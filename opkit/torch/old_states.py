@@ -78,8 +78,13 @@ def _put(
     from .linear import BlockSparseLinear  # which imports this module
 
     path, _, name = tensor_name.rpartition(".")
-    is_old = name in state.NAMES and value is not None and value.dtype == torch.int32
-    if is_old := is_old and isinstance(layer := module.get_submodule(path), BlockSparseLinear):
+    is_old = (
+        name in state.NAMES
+        and value is not None
+        and value.dtype == torch.int32
+        and isinstance(layer := module.get_submodule(path), BlockSparseLinear)
+    )
+    if is_old:
         setattr(layer, name, torch.empty_like(value, device="meta"))
     put(module, tensor_name, device, value, *rest, **options)
     if is_old and all(t.dtype == torch.int32 and not t.is_meta for t in layer._tensors()):
