@@ -1,6 +1,7 @@
 """The fixtures that tests share: tiers, devices, compilers and caches."""
 
 import os
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -91,6 +92,13 @@ def _own_settings(tmp_path_factory):
         for name in ("OPKIT_TUNING", "OPKIT_BACKEND", "OPKIT_COMPILE"):
             patch.delenv(name, raising=False)
         yield
+
+
+@pytest.fixture(autouse=True)
+def _no_dynamic_sources():
+    """A `Pruner` adds some for the whole process, which changes what a later test compiles."""
+    if config := sys.modules.get("torch.compiler.config"):
+        config.dynamic_sources = ""
 
 
 def _with_its_compiler(request):

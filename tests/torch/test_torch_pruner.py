@@ -25,12 +25,6 @@ OPTIMIZERS = {
 }
 
 
-@pytest.fixture(autouse=True)
-def _own_compiler_settings():
-    with torch.compiler.config.patch(dynamic_sources=""):
-        yield
-
-
 def network(device="cpu", seed=0, width=32):
     """32 blocks in 8 block rows."""
     torch.manual_seed(seed)
