@@ -101,4 +101,6 @@ class SimtTile(Tile):
             step = overlapped(issue, warps * (0.85 * reads + 3.3 * copies), 970 / (self.stages - 1))
             return float(steps * step + 160 + 28 * self.accumulators * per_scheduler)
 
-        return in_waves(target, blocks, self.resident(target), wave)
+        resident = self.resident(target)
+        alone = 1.02 if resident == 1 else 1  # no other thread block runs during its barriers
+        return alone * in_waves(target, blocks, resident, wave)
