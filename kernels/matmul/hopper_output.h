@@ -154,20 +154,25 @@ class TileWriter {
                                 int layer, int top, Left left) {
     using Part = Box<64, Side, RowMajor>;
     const uint32 buffer = stage<typename Out::Element, RowMajor>(results);
-    const int fast = threadIdx.x % Part::kFast, first = threadIdx.x % 128 / Part::kFast;
+    // A thread takes every kStep-th value along the slow axis.
+    constexpr int kStep = 128 / Part::kFast, kDown = RowMajor ? kStep : 0, kAcross = kStep - kDown;
+    const int fast = threadIdx.x % Part::kFast, slow = threadIdx.x % 128 / Part::kFast;
+    const int row = RowMajor ? slow : fast, column = RowMajor ? fast : slow;
+    const auto& to = out.output.out;
+    const int64 stride = to.at(0, kDown, kAcross) - to.at(0, 0, 0);
     OPKIT_UNROLL
     for (int n = 0; n < kWidth; n += Side) {
       const int start = left(n);
-#pragma unroll 8
-      for (int i = 0; i < Side / 2; ++i) {
-        const int slow = first + i * (128 / Part::kFast);
-        const int row = RowMajor ? slow : fast, column = RowMajor ? fast : slow;
-        const uint32 from = Part::swizzled(buffer + n * 128 + Part::offset(row, column));
+      const int below = rows(out) - top - row, beside = out.columns - start - column;
+      // With one test for each value, the stores need no branch, and the reads go out together.
+      const int inside = RowMajor ? (beside > 0) * below : (below > 0) * beside;
+      auto* next = to.at(layer, top + row, start + column);
+      uint32 from = buffer + n * 128 + Part::offset(row, column);
+#pragma unroll 16
+      for (int i = 0; i < Side / 2; ++i, next += stride, from += kStep * Part::kPitch) {
         typename Out::Element value;
-        load_shared(from, value.bits);
-        if (top + row < rows(out) && start + column < out.columns) {
-          *out.output.out.at(layer, top + row, start + column) = value;
-        }
+        load_shared(Part::swizzled(from), value.bits);
+        if (i * kStep < inside) *next = value;
       }
     }
   }
