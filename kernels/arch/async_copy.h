@@ -99,6 +99,21 @@ OPKIT_DEVICE void prefetch_range(const void* from, uint32 bytes) {
 #endif
 }
 
+// Sixteen aligned bytes that are then the first to leave L2, which spares what is there already.
+OPKIT_DEVICE Vector<uint32, 4> load_once(const uint32* from) {
+#if defined(OPKIT_CUDA) && __CUDA_ARCH__ >= 800
+  Vector<uint32, 4> v;
+  uint64 policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  asm volatile("ld.global.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
+               : "=r"(v.at[0]), "=r"(v.at[1]), "=r"(v.at[2]), "=r"(v.at[3])
+               : "l"(from), "l"(policy));
+  return v;
+#else
+  return load_vector<4>(from);
+#endif
+}
+
 // The first `count` of four aligned floats that are read only once, then zeros.
 OPKIT_DEVICE Vector<float, 4> stream_in(const float* from, int count) {
   Vector<float, 4> v;

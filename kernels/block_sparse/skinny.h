@@ -14,7 +14,7 @@ namespace opkit {
 
 // Lines x K values of an operand, with zeros past `lines`. Each lane reads 16 bytes at a time. That
 // puts k in another order, which is the same for both operands, and so changes no product.
-template <int Lines, int K, class T, class Index>
+template <int Lines, int K, bool Once = false, class T, class Index>
 OPKIT_DEVICE auto read_operand(const T* corner, Index stride, int lines) {
   RegisterTile<T, Lines, K> tile;
   corner += threadIdx.x / Fragments::kFirstPeer % 4 * 8;
@@ -24,9 +24,9 @@ OPKIT_DEVICE auto read_operand(const T* corner, Index stride, int lines) {
     const int line = 16 * strip + Fragments::row(slot);
     OPKIT_UNROLL
     for (int k = 0; k < K; k += 32) {
+      const auto* const from = reinterpret_cast<const uint32*>(corner + line * stride + k);
       Vector<uint32, 4> run = {};
-      if (line < lines)
-        run = load_vector<4>(reinterpret_cast<const uint32*>(corner + line * stride + k));
+      if (line < lines) run = Once ? load_once(from) : load_vector<4>(from);
       OPKIT_UNROLL
       for (int j = 0; j < 4; ++j)
         tile.fragments[strip][k / 16 + j / 2].at[j % 2 * Fragments::kRows + slot] = run.at[j];
@@ -45,11 +45,11 @@ OPKIT_DEVICE void skinny(const X& x, const W& w, const Out& out, const int32* ta
   const int wave = threadIdx.x / kWaveSize, strip = blockIdx.x % kStrips * N;
   const int top = 16 * blockIdx.y, rows = lesser<int>(m - top, 16);
 
-  // The previous launch may still write W, but L2 stays coherent. So W's journey can start now.
+  // The previous launch may still write W, but L2 stays coherent, so each wave can prefetch a
+  // block. Whole columns would overflow L2 in a large layer.
   allow_next_launch();
-  if (w.line_stride == Block) {
-    for (int i = wave + threadIdx.x % kWaveSize * Waves; i < header.count; i += Waves * kWaveSize)
-      prefetch_range(w.corner(pairs[i].weight, strip, 0), 2 * N * Block);
+  if (w.line_stride == Block && threadIdx.x % kWaveSize == 0 && wave < header.count) {
+    prefetch_range(w.corner(pairs[wave].weight, strip, 0), 2 * N * Block);
   }
   BlockPair pair = pairs[lesser(wave / kSlices, header.count)];  // the table ends with a spare one
   await_previous_launch();
@@ -58,7 +58,7 @@ OPKIT_DEVICE void skinny(const X& x, const W& w, const Out& out, const int32* ta
   OPKIT_NO_UNROLL
   for (int i = wave; i < header.count * kSlices; i += Waves) {
     const int k = i % kSlices * K;
-    const auto b = read_operand<N, K>(w.corner(pair.weight, strip, k), w.line_stride, N);
+    const auto b = read_operand<N, K, true>(w.corner(pair.weight, strip, k), w.line_stride, N);
     const auto a =
         read_operand<16, K>(x.corner(0, top, Index(pair.input) * Block + k), x.line_stride, rows);
     pair = pairs[lesser((i + Waves) / kSlices, header.count)];
