@@ -62,6 +62,13 @@ struct Box {
       load_box<Blocks>(to, map, (AlongK ? k : line) + i, AlongK ? line : k, layer, arrived, once);
     }
   }
+
+  OPKIT_DEVICE static void prefetch(const TensorMap& map, int line, int k, int layer) {
+    OPKIT_UNROLL
+    for (int i = 0; i < kFast; i += kWidth) {
+      prefetch_box(map, (AlongK ? k : line) + i, AlongK ? line : k, layer);
+    }
+  }
 };
 
 template <int Running = 0, class Acc, int Count>

@@ -26,6 +26,7 @@ struct alignas(128) TensorMap {
 };
 
 inline void prefetch_to_l2(const void*) {}
+inline void prefetch_box(const TensorMap&, int, int, int) {}
 inline void pause(uint32) {}
 
 OPKIT_INLINE uint32 shared_address(const void* pointer) { return emulated::address_of(pointer); }

@@ -120,6 +120,12 @@ OPKIT_DEVICE void load_box(uint32 to, const TensorMap& map, int x, int y, int z,
       : "memory");
 }
 
+// Starts to bring a box into L2. It may reach outside the tensor.
+OPKIT_DEVICE void prefetch_box(const TensorMap& map, int x, int y, int z) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map), "r"(x),
+               "r"(y), "r"(z));
+}
+
 OPKIT_DEVICE void store_box(uint32 from, const TensorMap& map, int x, int y, int z) {
   asm volatile(
       "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(&map),

@@ -63,7 +63,12 @@ class HopperSparseTile {
     if (threadIdx.x * 8 < tables.schedule.full.turns.value)
       prefetch_to_l2(tables.groups + threadIdx.x * 8);
     if (threadIdx.x == 32) x.prefetch(), w.prefetch(), out.prefetch();
-    // Together the blocks draw the steps into L2, while each still waits for its first task.
+    // Together the thread blocks draw the first slices of x and the steps into L2, while each still
+    // works out its first task.
+    if (threadIdx.x == 64) {
+      const uint32 rows = tables.schedule.first_rows() * Cluster;
+      X::prefetch(x, blockIdx.x % rows * M, blockIdx.x / rows * K, 0);
+    }
     const int64 line = int64(threadIdx.x) * gridDim.x + blockIdx.x;
     if (line * 32 < tables.step_words) prefetch_to_l2(tables.steps + line * 32);
     Tasks tasks(tables);

@@ -27,6 +27,12 @@ struct Schedule {
     int32 row, rank;  // the rank is negative after a worker's last tile
   };
 
+  // How many rows the workers start in.
+  OPKIT_DEVICE int first_rows() const {
+    const Band& band = full_bands ? full : last;
+    return band.phases.quotient(band.rows.value);
+  }
+
   OPKIT_DEVICE Tile tile(int worker, int number) const {
     const int workers = full.rows.value, groups = full.turns.value;
     const int above = lesser(full.turns.quotient(number), full_bands);
