@@ -50,6 +50,22 @@ def test_each_family(family, checking):
     check(op, backend, configs(op, backend, **wanted)[0])
 
 
+@pytest.mark.parametrize("view", ["odd pitch", "column-major"])
+@pytest.mark.parametrize("width", [64, *exhaustive(16, 96)])
+def test_an_output_that_tma_cannot_write(width, view):
+    op, backend = XdlopsGemm(131, 2 * width + 5, 72, batch=2), small_emulator(2)
+    config = configs(op, backend, tile=(128, width, 64), swap=False, split_k=1)[0]
+    matmul_checks.check(op, backend, config, out=view)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("view", ["odd pitch", "column-major"])
+def test_a_sparse_products_output_that_tma_cannot_write(view):
+    op, backend = sparse(16, 261), small_emulator(2)
+    config = configs(op, backend, tile=(128, 128, 64))[0]
+    sparse_checks.check(op, backend, config, ("packed", "packed", view))
+
+
 @pytest.mark.exhaustive
 def test_check_operator_passes_with_its_checking_mode():
     op = XdlopsGemm(136, 72, 1032)
