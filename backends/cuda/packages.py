@@ -126,4 +126,4 @@ def import_driver() -> Any:
     try:
         return importlib.import_module("cuda.bindings.driver")
     except ImportError as error:
-        raise UnavailableError(f"cuda-python is missing ({error})", install_command()) from None
+        raise UnavailableError(f"cuda-bindings is missing ({error})", install_command()) from None
