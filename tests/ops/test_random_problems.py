@@ -66,6 +66,7 @@ def test_no_mismatch_in_attention(backend):
         for attempt in range(PER_KERNEL):
             case = attention(dice := Dice(SEED * 10**6 + series, attempt))
             spaces = (case.operator(backward=b).search_space(backend.target) for b in (False, True))
-            case.check(case.run(backend, *map(dice.pick, spaces)))
+            results = case.run(backend, *map(dice.pick, spaces))
+            case.check(results, case.expected(results[0]))
 
     in_parallel(run_series, range(0, -(-COUNT // len(MAKERS)), PER_KERNEL))

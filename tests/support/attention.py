@@ -92,14 +92,18 @@ class Case:
         op = self.operator(backward=True)
         return out, lse, *op(*self.inputs, *more, backend=backend, config=backward)
 
-    def expected(self):
+    def expected(self, rounded=None):
+        """With `rounded`, the gradients are those of a backward pass that is given that output."""
         q, k, v, d_out = (
             torch.tensor(x.astype(float)) for x in (self.q, self.k, self.v, self.d_out)
         )
         leaves = [x.requires_grad_() for x in (q, k, v)]
         meets = full_mask(q.shape[2], k.shape[2], self.mask, **self.options)
         results = exact(*leaves, meets, self.scale)
-        gradients = torch.autograd.grad(results, leaves, (d_out, torch.tensor(self.d_lse).double()))
+        d_lse = torch.tensor(self.d_lse).double()
+        if rounded is not None:  # it enters only as the sum of out * d_out, less d_lse
+            d_lse -= ((torch.tensor(rounded.astype(float)) - results[0].detach()) * d_out).sum(3)
+        gradients = torch.autograd.grad(results, leaves, (d_out, d_lse))
         return [x.detach().numpy() for x in (*results, *gradients)]
 
     def check(self, results, expected=None):
