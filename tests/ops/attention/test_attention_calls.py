@@ -72,7 +72,9 @@ def test_a_length_beyond_the_kernels_is_refused():
 
 
 @pytest.mark.parametrize("name", ["cuda:sm_75", "hip:gfx1100"])
-def test_a_card_without_its_instructions_is_told_so(name):
+def test_a_card_without_its_instructions_is_told_so(request, name):
+    if name.startswith("hip"):
+        request.getfixturevalue("rocm")
     with pytest.raises(opkit.UnavailableError, match="no matrix instruction"):
         BlockSparseAttention(GOOD["q"], GOOD["k"]).compile(name)
 
