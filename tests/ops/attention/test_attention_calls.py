@@ -71,12 +71,10 @@ def test_a_length_beyond_the_kernels_is_refused():
         BlockSparseAttention(long, long)
 
 
-@pytest.mark.parametrize("name", ["cuda:sm_75", "hip:gfx1100"])
-def test_a_card_without_its_instructions_is_told_so(request, name):
-    if name.startswith("hip"):
-        request.getfixturevalue("rocm")
+@pytest.mark.parametrize("gpu_target", ["cuda:sm_75", "hip:gfx1100"], indirect=True)
+def test_a_card_without_its_instructions_is_told_so(gpu_target):
     with pytest.raises(opkit.UnavailableError, match="no matrix instruction"):
-        BlockSparseAttention(GOOD["q"], GOOD["k"]).compile(name)
+        BlockSparseAttention(GOOD["q"], GOOD["k"]).compile(gpu_target)
 
 
 def counted(monkeypatch, module, name):
