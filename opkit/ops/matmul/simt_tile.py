@@ -38,6 +38,8 @@ class SimtTile(Tile):
     def __post_init__(self) -> None:
         self._lanes_m = lanes = _lanes_m(self.warp_m, self.warp_n)
         self._per_thread = self.warp_m // lanes, self.warp_n * lanes // 32
+        # Given few registers to spare, two such thread blocks fit an SM.
+        self._cramped = self.threads >= 256 and self.accumulators == 64
         self._words = accumulator_dtype(self.a.dtype).itemsize // 4
         # Registers carry one slice at a time, so a deeper pipeline needs asynchronous copies.
         way = (
@@ -66,9 +68,7 @@ class SimtTile(Tile):
     @property
     def registers(self) -> int:
         """Its accumulators, two sets of fragments, values in transit, and addresses."""
-        need = self.accumulators * self._words + (
-            16 if self.threads >= 256 and self.accumulators == 64 else 40
-        )
+        need = self.accumulators * self._words + (16 if self._cramped else 40)
         for (lines, per_lane, route), operand in zip(self._panels, (self.a, self.b), strict=True):
             need += per_lane * self._words * (6 if route == _UNTURNED else 2)
             if route == _VIA_REGISTERS or operand.dtype.itemsize < 4:
@@ -103,4 +103,9 @@ class SimtTile(Tile):
 
         resident = self.resident(target)
         alone = 1.02 if resident == 1 else 1  # no other thread block runs during its barriers
-        return alone * in_waves(target, blocks, resident, wave)
+        doubt = 1.25 if self._may_spill(target) else 1  # so that only a measurement picks it
+        return alone * doubt * in_waves(target, blocks, resident, wave)
+
+    def _may_spill(self, target: Target) -> bool:
+        """Each NVRTC from 12.8 to 13.5 spills some such tiles, though not the same ones."""
+        return target.arch == "sm_80" and self._cramped and _VIA_REGISTERS in self._routes
