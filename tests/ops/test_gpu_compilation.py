@@ -49,14 +49,13 @@ def test_dense_heuristic_configs_do_not_spill(target, tier):
 
 
 @pytest.mark.parametrize("target", ["cuda:sm_80"], indirect=True)
-def test_the_a100s_defaults_avoid_the_tiles_that_some_nvrtc_spills(target):
+def test_the_a100s_defaults_avoid_the_tiles_that_some_nvrtc_spills(target, tier):
     ops = [
         Float32SimtMatmul(8192, 2048, 1536, trans_b=True),  # NVRTC 13.1 and later
         Float32SimtMatmul(11008, 128, 64),  # the same
         Float32SimtMatmul(64, 4096, 4096, trans_a=True, trans_b=True),  # 12.8 and 13.0
     ]
-    for op, built in zip(ops, in_parallel(lambda op: op.compile(target), ops), strict=True):
-        assert built.kernels["tiled_gemm"].spill_bytes == 0, (op, op.heuristics(target))
+    assert_no_spills(ops, target, tier)
 
 
 def test_sparse_heuristic_configs_do_not_spill(target, tier, rng):
