@@ -17,7 +17,7 @@ from ..gpu import GpuBackend
 from ..runtime.launch import Launch
 from . import code_object
 from .compiler import HiprtcCompiler
-from .libraries import INSTALL, INSTALL_ROCM, load_failure, release_name, torchs_runtime
+from .libraries import INSTALL, INSTALL_ROCM, load_failure, release_name, runtime_fault
 
 _RENAMED = {
     "MemAllocFromPoolAsync": "MallocFromPoolAsync",
@@ -102,11 +102,9 @@ class HipBackend(GpuBackend):
         self._pool = self._create_pool() if card.memoryPoolsSupported else None
 
     def _start(self, device: int) -> None:
-        try:
-            with torchs_runtime():
-                _, version = self.hip.hipRuntimeGetVersion()  # the first call loads the library
-        except (RuntimeError, OSError) as error:
-            raise load_failure("HIP runtime", str(error)) from None
+        if fault := runtime_fault(self.hip):
+            raise load_failure("HIP runtime", fault)
+        _, version = self.hip.hipRuntimeGetVersion()
         status, self._devices = self.hip.hipGetDeviceCount()
         if status:
             remedy = "check rocminfo, HIP_VISIBLE_DEVICES and the permissions of /dev/kfd"

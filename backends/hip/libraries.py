@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib.machinery
 import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from ..common.errors import UnavailableError
 
@@ -29,7 +31,7 @@ def torchs_rocm(library: str) -> dict[str, str]:
 
 
 @contextlib.contextmanager
-def torchs_runtime() -> Iterator[None]:
+def _torchs_runtime() -> Iterator[None]:
     """Points hip-python to the runtime in torch's wheel, if any: two would share no streams."""
     before = os.environ.get("ROCM_PATH")
     os.environ.update(torchs_rocm("amdhip64"))
@@ -40,6 +42,21 @@ def torchs_runtime() -> Iterator[None]:
             os.environ.pop("ROCM_PATH", None)
         else:
             os.environ["ROCM_PATH"] = before
+
+
+@functools.cache
+def runtime_fault(hip: Any) -> str | None:
+    """Loads the runtime, or says why not. It tries once, as each failure may kill the process.
+
+    When glibc undoes a load while its table of thread-local modules is nearly full, it reads past
+    the table's end, and then exits at the next new thread. Every cpu kernel adds to that table.
+    """
+    try:
+        with _torchs_runtime():
+            hip.hipRuntimeGetVersion()  # the first call loads the library
+    except (RuntimeError, OSError) as error:
+        return str(error)
+    return None
 
 
 def load_failure(what: str, message: str) -> UnavailableError:

@@ -81,6 +81,19 @@ def test_missing_packages_and_broken_libraries_name_their_remedy(tmp_path):
         assert remedy.endswith(f"{tmp_path}/lib/lib{name}.so: file too short")
 
 
+def test_a_runtime_that_did_not_load_is_not_tried_again(tmp_path):
+    (tmp_path / "lib").mkdir()
+    (broken := tmp_path / "lib/libamdhip64.so").touch()
+    code = """
+        import os, sys
+        from opkit.backends.registry import fault
+        print(fault("hip").reason)
+        os.remove(sys.argv[1])  # a second try would notice
+        print(fault("hip").reason)"""
+    reasons = run_python(code, broken, ROCM_PATH=str(tmp_path)).splitlines()
+    assert reasons == [f"{broken} is there, but did not load"] * 2
+
+
 def test_only_a_library_that_is_not_there_calls_for_an_install():
     absent = "{}: cannot open shared object file: No such file or directory"
     message = f"failed to dlopen 'b'libhiprtc.so'': b'{absent}'"
