@@ -13,8 +13,7 @@ HIP := $(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),$(VENV)/.
 GPU += $(if $(wildcard /dev/kfd),$(HIP))
 
 HEADERS := $(shell find kernels backends -name '*.h')
-# With pytest's default capture, the last words of a worker that native code kills are lost.
-PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile --capture=sys
+PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile
 
 .PHONY: demo test test-exhaustive cuda12 amd sanitize lint format
 
