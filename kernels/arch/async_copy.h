@@ -19,6 +19,13 @@ OPKIT_DEVICE uint32 shared_address(const void* pointer) {
 
 #if defined(OPKIT_CUDA) && __CUDA_ARCH__ >= 800
 
+// A cache policy: what it loads is the first to leave L2, which spares what is there already.
+OPKIT_DEVICE uint64 evict_first() {
+  uint64 policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
 // Reads the first `valid` of Bytes (4, 8 or 16) bytes, and fills the rest with zeros.
 template <int Bytes>
 OPKIT_DEVICE void copy_async(void* to, const void* from, int valid = Bytes) {
@@ -99,15 +106,13 @@ OPKIT_DEVICE void prefetch_range(const void* from, uint32 bytes) {
 #endif
 }
 
-// Sixteen aligned bytes that are then the first to leave L2, which spares what is there already.
+// Sixteen aligned bytes that will not be read again.
 OPKIT_DEVICE Vector<uint32, 4> load_once(const uint32* from) {
 #if defined(OPKIT_CUDA) && __CUDA_ARCH__ >= 800
   Vector<uint32, 4> v;
-  uint64 policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
   asm volatile("ld.global.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
                : "=r"(v.at[0]), "=r"(v.at[1]), "=r"(v.at[2]), "=r"(v.at[3])
-               : "l"(from), "l"(policy));
+               : "l"(from), "l"(evict_first()));
   return v;
 #else
   return load_vector<4>(from);

@@ -1,6 +1,7 @@
 // Hopper's instructions as the GPU runs them. hopper_emulated.h has the same names.
 #pragma once
 
+#include "opkit/arch/async_copy.h"
 #include "opkit/arch/fragments.h"
 #include "opkit/arch/wgmma_ptx.h"
 
@@ -89,7 +90,7 @@ struct Barrier {
 };
 
 // Copies a box into the cluster's first Blocks thread blocks, and reports its bytes to `arrived`.
-// What is read only `once` is the first to leave L2, which spares what is there already.
+// What is read only `once` is the first to leave L2.
 template <int Blocks>
 OPKIT_DEVICE void load_box(uint32 to, const TensorMap& map, int x, int y, int z, Barrier arrived,
                            bool once) {
@@ -101,9 +102,7 @@ OPKIT_DEVICE void load_box(uint32 to, const TensorMap& map, int x, int y, int z,
   if constexpr (Blocks > 1) {
     OPKIT_LOAD(".multicast::cluster", ", %6", "h"(short((1 << Blocks) - 1)));
   } else if (once) {
-    uint64 policy;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-    OPKIT_LOAD(".L2::cache_hint", ", %6", "l"(policy));
+    OPKIT_LOAD(".L2::cache_hint", ", %6", "l"(evict_first()));
   } else {
     OPKIT_LOAD("", "", "n"(0));
   }
