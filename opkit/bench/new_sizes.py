@@ -7,6 +7,7 @@ import resource
 import statistics
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -124,7 +125,7 @@ def tables(
 
 
 def memory(harness: Harness, count: int = 100_000, width: int = 256) -> Iterator[Row]:
-    """The growth of the process's peak, and of opkit's device memory, over `count` row counts.
+    """The growth of resident memory, and of opkit's device memory, over `count` row counts.
 
     Five calls share them. Each is measured from its first quarter on, which fills the caches.
     """
@@ -134,8 +135,9 @@ def memory(harness: Harness, count: int = 100_000, width: int = 256) -> Iterator
 
     def held() -> tuple[float, float]:
         gc.collect()
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
-        return peak, harness.backend.memory_stats().in_use / 1e6
+        # Not the peak, which an earlier suite may have set.
+        pages = int(Path("/proc/self/statm").read_text().split()[1])
+        return pages * resource.getpagesize() / 1e6, harness.backend.memory_stats().in_use / 1e6
 
     shuffled = _shuffled(1, count + 1, count)
     for turn, (case, call) in enumerate(calls.items()):

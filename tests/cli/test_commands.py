@@ -270,7 +270,16 @@ def test_the_benchmarks_of_new_sizes(bench):
     assert all(row["new_us"] > 0 < row["seen_us"] for row in rows) and len(rows) == 6
     (row,) = new_sizes.tables(bench, [(8, 16)])
     assert row["total_ms"] == row["dds_ms"] + row["dsd_ms"] + row["sdd_ms"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="like the GPU backends, it needs Linux")
+def test_the_memory_benchmark_sees_a_leak_below_an_earlier_peak(bench, monkeypatch):
     assert [row["device_MB"] < 1 for row in new_sizes.memory(bench, 2, 64)] == [True] * 5
+    kept = []
+    leak = {"leak": lambda x: kept.append(np.ones(10**8, np.uint8))}
+    monkeypatch.setattr(new_sizes, "_calls", lambda *_: leak)
+    np.ones(2 * 10**8, np.uint8)
+    assert next(new_sizes.memory(bench, 2, 64))["host_MB"] > 50
 
 
 def test_whole_models_are_tuned_as_the_run_says(bench, monkeypatch):
