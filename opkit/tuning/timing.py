@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from ..backends.base import Backend
+from ..backends.common.numbers import ceil_div
 
 
 class Stopwatch:
@@ -22,13 +25,18 @@ class Stopwatch:
                 self._backend.fill(self._filler.pointer, 0, size, 0)
 
     def time(self, functions: Sequence[Callable[[], object]], rounds: int) -> list[list[float]]:
-        """Each function's times in seconds. They take turns, so that throttling hits all alike."""
-        stream = self._backend.default_stream
+        """Each function's times in seconds. They take turns, so that throttling hits all alike.
+
+        On an H100, every other timing reads about 1 µs longer. So the rounds go in pairs, forwards
+        and then backwards, and a time is the mean of a pair.
+        """
+        stream, pair = self._backend.default_stream, [*functions, *reversed(functions)]
         marks = []
-        for function in [*functions] * rounds:
+        for function in pair * ceil_div(rounds, 2):
             self._flush()
             start = stream.record()
             function()
             marks.append((start, stream.record()))
-        seconds = [end.seconds_since(start) for start, end in marks]
-        return [seconds[i :: len(functions)] for i in range(len(functions))]
+        seconds = np.reshape([end.seconds_since(start) for start, end in marks], (-1, len(pair)))
+        means: list[list[float]] = ((seconds + seconds[:, ::-1]) / 2).T[: len(functions)].tolist()
+        return means

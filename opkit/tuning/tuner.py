@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 TIMED_MODES = ("partial", "full")
 _MODES = ("none", *TIMED_MODES, "require")
 _PARTIAL = 8
-# Every candidate runs once. Then those within a factor of the best get more rounds, twice over.
+# Every candidate is timed. Then those within a factor of the best get more rounds, twice over.
 _HEATS = ((1.3, 4), (1.06, 10))
 _HEAT_SECONDS = 0.05  # a candidate's time in a heat, beyond which its rounds are cut
 # These say nothing about a candidate, so they end the tuning rather than enter its result.

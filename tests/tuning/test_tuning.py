@@ -1,7 +1,9 @@
 """The tuner: its checks of candidates, its modes, and its stored results."""
 
 import dataclasses
+import functools
 import gc
+import itertools
 import os
 import pty
 import subprocess
@@ -17,6 +19,7 @@ from support import Scale, integers, run_python
 import opkit
 from opkit import Config, Float32SimtMatmul, Operand, TensorSpec
 from opkit.tuning import results, tuner
+from opkit.tuning.timing import Stopwatch
 
 X = np.arange(1000, dtype="f4")
 
@@ -166,6 +169,15 @@ def test_finding_a_winner_writes_two_sources_and_notices_a_change_in_its_own(bac
     assert len(written) == 2
     notes[report.winner.threads] = "// changed"
     assert results.load(Wide(1000), backend) is None
+
+
+@pytest.mark.parametrize("count", [1, 2, 3, 8])
+def test_a_clock_that_alternates_favours_no_candidate(monkeypatch, count):
+    cpu, ran, extra = opkit.get_backend("cpu"), [], itertools.cycle([0, 4])
+    monkeypatch.setattr(cpu, "event_seconds", lambda *_: ran.pop(0) + next(extra))
+    functions = [functools.partial(ran.append, seconds) for seconds in range(count)]
+    times = Stopwatch(cpu).time(functions, 3)
+    assert [set(own) for own in times] == [{seconds + 2} for seconds in range(count)]
 
 
 def test_nothing_is_stored_when_all_fail(backend, cold_cache):
