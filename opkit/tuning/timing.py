@@ -27,8 +27,8 @@ class Stopwatch:
     def time(self, functions: Sequence[Callable[[], object]], rounds: int) -> list[list[float]]:
         """Each function's times in seconds. They take turns, so that throttling hits all alike.
 
-        On an H100, every other timing reads about 1 µs longer. So the rounds go in pairs, forwards
-        and then backwards, and a time is the mean of a pair.
+        On an H100, a timing's place in the order moves it by up to 1 µs, often in alternation. So
+        the rounds go in pairs, forwards and then backwards, and a time is the mean of a pair.
         """
         stream, pair = self._backend.default_stream, [*functions, *reversed(functions)]
         marks = []
