@@ -149,8 +149,10 @@ class HopperKernels(Kernels):
         return rows + (1 - overflows) * self._rows
 
     def launches(self) -> Sequence[Launch]:
-        problem = self._problem
-        schedule = hopper_tables.schedule(self._rows, self._costs, self._workers, self._phase_rows)
+        problem, workers, tiles = self._problem, self._workers, self._rows * self._groups
+        if not np.ptp(self._costs):  # a worker with a turn to spare would run ahead of L2's rows
+            workers = ceil_div(tiles, ceil_div(tiles, workers))
+        schedule = hopper_tables.schedule(self._rows, self._costs, workers, self._phase_rows)
         tables = map(Pointer, ("groups", "steps", "columns"))
         arguments = (
             tensor_map(problem.a, self._m, self._k),
@@ -160,7 +162,7 @@ class HopperKernels(Kernels):
                 *tables, np.int32(self._steps.records.size), np.int32(self._rows == 1), schedule
             ),
         )
-        grid, threads = self._workers * self._cluster, self._output.threads
+        grid, threads = workers * self._cluster, self._output.threads
         options = {"shared_bytes": self._target.shared_bytes_per_block, "cluster": self._cluster}
         return [Launch("hopper_block_sparse", grid, threads, arguments, **options)]
 

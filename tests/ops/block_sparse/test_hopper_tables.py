@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_array_equal
 from support import Snippet, exhaustive, integers
 
-from opkit import BlockLayout, BlockSparseDot, Launch, Target
+from opkit import BlockLayout, BlockSparseDot, Config, Launch, Target
 from opkit.ops.block_sparse import hopper_tables
 from opkit.ops.block_sparse.grouping import group_columns
 
@@ -148,6 +148,15 @@ def test_the_schedule_has_each_tile_once(rng):
 def test_the_schedule_keeps_the_workers_near_the_same_rows(rows, groups):
     first_rows = {own[0, 0] for own in scheduled(rows, groups, 66)}
     assert len(first_rows) <= 2 * 66 / groups + 1
+
+
+@pytest.mark.parametrize(("regular", "workers"), [(True, 128), (False, 132)])
+def test_tiles_of_one_cost_take_no_more_workers_than_their_turns_need(regular, workers):
+    mask = np.ones((32, 32), bool)
+    mask[0, 0] = regular
+    op = BlockSparseDot(4096, BlockLayout.from_mask(mask, 128), dtype="bfloat16")
+    (launch,) = op.launches(HOPPER, Config(kernel="wgmma", tile=(256, 128, 64), cluster=1))
+    assert launch.grid == (workers, 1, 1)
 
 
 def test_tables_do_not_depend_on_the_rows_and_live_as_long_as_their_layout(rng):
