@@ -102,7 +102,8 @@ class SimtTile(Tile):
             return float(steps * step + 160 + 28 * self.accumulators * per_scheduler)
 
         resident = self.resident(target)
-        alone = 1.02 if resident == 1 else 1  # no other thread block runs during its barriers
+        # The fit flatters the largest tiles: no other thread block runs during their barriers.
+        alone = 1.02 if resident == 1 and self.accumulators > 64 else 1
         doubt = 1.25 if self._may_spill(target) else 1  # so that only a measurement picks it
         return alone * doubt * in_waves(target, blocks, resident, wave)
 

@@ -147,6 +147,14 @@ def test_source_does_not_depend_on_sizes_or_scalars():
     assert one.source(target, config) == other.source(target, config)
 
 
+def test_ranking_holds_back_only_the_largest_of_the_tiles_that_run_alone():
+    """On an H100, 128 x 256 loses on large products, and 256 x 64 wins on this small one."""
+    target = opkit.Target.parse("cuda:sm_90a")
+    assert Float32SimtMatmul(24000, 6144, 2048).heuristics(target).tile != (128, 256, 16)
+    promising = Float32SimtMatmul(1024, 1024, 1024, trans_b=True).search_space(target)[:8]
+    assert (256, 64, 16) in [config.tile for config in promising]
+
+
 def test_search_space_is_the_same_for_every_layout():
     target, op = opkit.Target.parse("cuda:sm_86"), Float32SimtMatmul(100, 300, 500)
     turned = [TensorSpec(s.shape, s.dtype, (1, s.shape[0]), 4) for s in op.specs.values()]
